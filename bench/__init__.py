@@ -1,0 +1,1 @@
+"""Benchmarks against other libraries. Run `python -m bench --help`."""

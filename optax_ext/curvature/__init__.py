@@ -1,0 +1,1 @@
+"""Jacobians and damped solves. Nothing here knows how damping is chosen."""

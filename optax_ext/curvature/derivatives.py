@@ -1,0 +1,47 @@
+"""Derivatives in whichever mode the function has.
+
+A `custom_vjp` has no forward mode, and a `while_loop` has no reverse mode.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext.checks import PyTree
+from optax_ext.curvature.jaxprs import has_forward_mode, has_reverse_mode
+from optax_ext.vectors import divide, flatten, norm, resolution, unflatten
+
+
+def value_and_grad(
+    function: Callable[[PyTree], jax.Array], params: PyTree
+) -> tuple[jax.Array, PyTree]:
+    if has_reverse_mode(function, params):
+        return jax.value_and_grad(function)(params)
+    grad, value = jax.jacfwd(lambda p: (function(p),) * 2, has_aux=True)(params)
+    return value, jax.tree.map(lambda g, p: jnp.asarray(g, p.dtype), grad, params)
+
+
+def hessian_product(
+    function: Callable[[PyTree], jax.Array], params: PyTree
+) -> Callable[[jax.Array], jax.Array]:
+    """Multiplies flat vectors by the Hessian of `function` at `params`."""
+    weights = flatten(params)
+
+    def gradient(weights: jax.Array) -> jax.Array:
+        return flatten(value_and_grad(function, unflatten(weights, params))[1])
+
+    if has_forward_mode(function, params):
+        return jax.linearize(gradient, weights)[1]
+
+    # Not reverse over reverse: custom rules often hold solver loops or callbacks, which have no
+    # derivatives of their own. A central difference keeps two thirds of the digits.
+    length = norm(weights)
+    reach = resolution(params) ** (1 / 3) * jnp.where(length > 0, length, 1)
+
+    def difference(vector: jax.Array) -> jax.Array:
+        size = norm(vector)
+        offset = reach * divide(vector, size)
+        return (gradient(weights + offset) - gradient(weights - offset)) * (size / (2 * reach))
+
+    return difference

@@ -1,0 +1,48 @@
+"""Linear conjugate gradients that stop at the first direction without positive curvature."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext.vectors import divide, dot, norm
+
+
+class Iterate(NamedTuple):
+    solution: jax.Array
+    residual: jax.Array
+    direction: jax.Array
+    is_convex: jax.Array  # If false, `direction` is one without positive curvature.
+    products: jax.Array
+
+
+def truncated_cg(
+    product: Callable[[jax.Array], jax.Array],
+    rhs: jax.Array,
+    tolerance: jax.Array | float,
+    max_products: jax.Array | int,
+) -> Iterate:
+    """Solves `A x = rhs` until the residual is `tolerance` times as long as `rhs`."""
+    # Solved for a unit vector, whose squares cannot overflow or underflow.
+    length = norm(rhs)
+    unit = divide(rhs, length)
+
+    def goes_on(it: Iterate) -> jax.Array:
+        is_open = dot(it.residual, it.residual) > tolerance**2
+        return is_open & it.is_convex & (it.products < max_products)
+
+    def advance(it: Iterate) -> Iterate:
+        image = product(it.direction)
+        curvature, squared = dot(it.direction, image), dot(it.residual, it.residual)
+        is_convex = (curvature > 0) & jnp.isfinite(curvature)
+        step = squared / curvature
+        residual = it.residual - step * image
+        direction = residual + dot(residual, residual) / squared * it.direction
+        vectors = (it.solution + step * it.direction, residual, direction)
+        kept = (jnp.where(is_convex, new, old) for new, old in zip(vectors, it[:3], strict=True))
+        return Iterate._make((*kept, is_convex, it.products + 1))
+
+    start = Iterate(jnp.zeros_like(rhs), unit, unit, jnp.ones((), bool), jnp.int32(0))
+    end = jax.lax.while_loop(goes_on, advance, start)
+    return end._replace(solution=length * end.solution, residual=length * end.residual)

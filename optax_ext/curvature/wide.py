@@ -1,0 +1,65 @@
+"""`JJᵀ`, for problems with more weights than residuals.
+
+A dense layer with rows `a ⊗ d` adds `(A Aᵀ) ∘ (D Dᵀ)`, so its cost follows its width and not its
+number of weights, and its part of `J` is never formed.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext.curvature.jaxprs import Outer
+from optax_ext.curvature.rows import Block, columns
+
+
+def gram_matrix(terms: list[list[Block]], rows: list[int], dtype: np.dtype) -> jax.Array:
+    """`JJᵀ` from the blocks and row counts of all terms. Only its upper triangle may be read."""
+
+    def part(i: int, j: int) -> jax.Array:
+        zeros = jnp.zeros((rows[i], rows[j]), dtype)
+        return zeros if j < i else sum(_products(terms[i], terms[j]), zeros)
+
+    return jnp.block([[part(i, j) for j in range(len(terms))] for i in range(len(terms))])
+
+
+def is_cheaper_factored(first: Block, second: Block) -> bool:
+    """A layer that is used K times needs K² pairs of products, which can outweigh forming `J`."""
+    if not (isinstance(first, Outer) and isinstance(second, Outer)):
+        return False
+    (_, uses, m), (_, _, n) = first.left.shape, first.right.shape
+    _, other_uses, other_m = second.left.shape
+    return m == other_m and uses * other_uses * (m + n) < m * n
+
+
+def _products(first: list[Block], second: list[Block]) -> list[jax.Array]:
+    factored, plain = [], []
+    for one, other in zip(first, second, strict=True):
+        if is_cheaper_factored(one, other):
+            factored.append(_factored_product(one, other))
+        elif one is not None and other is not None:
+            plain.append((columns(one), columns(other)))
+    if not plain:
+        return factored
+    one, other = (jnp.concatenate(side, axis=1) for side in zip(*plain, strict=True))
+    return [*factored, one @ other.T]
+
+
+def _factored_product(one: Outer, other: Outer) -> jax.Array:
+    def of_uses(k: jax.Array | int, j: jax.Array | int) -> jax.Array:
+        return (one.left[:, k] @ other.left[:, j].T) * (one.right[:, k] @ other.right[:, j].T)
+
+    uses, other_uses = one.left.shape[1], other.left.shape[1]
+    if uses == other_uses == 1:
+        return of_uses(0, 0)
+
+    # Of a block with itself, pair (k, j) is the transpose of pair (j, k).
+    is_symmetric = one is other
+    shares = np.ones((uses, other_uses), one.left.dtype)
+    if is_symmetric:
+        shares = np.triu(shares) - np.eye(uses, dtype=shares.dtype) / 2
+    total, _ = jax.lax.scan(
+        lambda total, pair: (total + pair[0] * of_uses(*pair[1]), None),
+        jnp.zeros((len(one.left), len(other.left)), one.left.dtype),
+        (shares[shares > 0], np.nonzero(shares)),
+    )
+    return total + total.T if is_symmetric else total

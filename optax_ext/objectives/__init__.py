@@ -1,0 +1,1 @@
+"""Losses that can also give their residuals."""

@@ -1,0 +1,47 @@
+"""Functions and optimizers as pytrees, so that they can be arguments of compiled code.
+
+A function is static and the numbers bound to it are leaves. An optimizer or an objective that is
+built anew, even with other numbers, therefore finds the code that was compiled for the last one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jax.tree_util import Partial
+
+
+def as_pytree(function: Callable[..., Any]) -> Partial:
+    return function if isinstance(function, Partial) else Partial(function)
+
+
+def as_transformation(method: Any) -> optax.GradientTransformationExtraArgs:
+    """Turns a registered dataclass with `init` and `update` methods into a transformation."""
+    kind = type(method)
+    return optax.GradientTransformationExtraArgs(
+        Partial(kind.init, method), Partial(kind.update, method)
+    )
+
+
+def optimizer_as_pytree(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(
+            f"The optimizer must be an Optax transformation, but it is {optimizer!r}. "
+            "Call the factory: `ox.levenberg_marquardt()`, not `ox.levenberg_marquardt`."
+        )
+    return type(optimizer)(*map(as_pytree, optimizer))
+
+
+def check_not_masked(params: Any) -> None:
+    """Refuses `optax.masked` and `optax.partition`, which hide weights that `value_fn` needs."""
+
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    if any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked))):
+        raise TypeError(
+            "This method evaluates `value_fn`, which needs all the weights, but `optax.masked` or "
+            "`optax.partition` hides some. To hold weights still, use "
+            "`optax.chain(optax.freeze(mask), optimizer)`."
+        )

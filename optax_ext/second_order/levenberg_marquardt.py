@@ -1,0 +1,208 @@
+"""The Levenberg-Marquardt method."""
+
+import dataclasses
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ext.checks import (
+    PyTree,
+    Scalar,
+    check_choice,
+    check_positive,
+    checked_count,
+    checked_weights,
+)
+from optax_ext.curvature.linearization import Linearization
+from optax_ext.curvature.model import Model, without_frozen
+from optax_ext.curvature.systems import DEFAULT_MAX_SIZE, RightHandSide, System, damped_system
+from optax_ext.objectives.least_squares import LeastSquares
+from optax_ext.protocol import as_transformation, check_not_masked
+from optax_ext.second_order.damping import Damping, Outcome, damping_limits
+from optax_ext.vectors import all_finite, norm, unflatten, working_dtype
+
+# Where the acceleration is longer than this share of the velocity, the step is too long for the
+# series that it comes from (Transtrum and Sethna's α).
+_MAX_ACCELERATION = 0.75
+
+
+class LevenbergMarquardtState(NamedTuple):
+    """The damping for the next step, and a record of the last one."""
+
+    damping: jax.Array  # μ, or zero before the first step.
+    accepted: jax.Array  # False if the weights were left as they were.
+    gain_ratio: jax.Array  # Actual over predicted decrease, or zero if not accepted.
+    evaluations: jax.Array  # Trials: each is one factorisation and one evaluation of the loss.
+
+
+def levenberg_marquardt(
+    initial_damping: Scalar = 1e-3,
+    *,
+    geodesic: bool = True,
+    scaling: Literal["identity", "marquardt"] = "identity",
+    jacobian: Literal["auto", "forward", "reverse"] = "auto",
+    max_size: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Levenberg-Marquardt: `Δ = −(JᵀJ + μ I)⁻¹ Jᵀr` for residuals `r` with Jacobian `J`.
+
+    A step that does not lower the loss is retried with more damping μ on the same `J`, and if no
+    damping helps, the update is zero. μ follows the ratio of actual to predicted decrease.
+
+    `update` needs `params`, and `value_fn`, an objective from `least_squares`; `batch` and
+    `context` go to it. The incoming updates take the place of the gradient, and a leaf where they
+    are all zero does not move. The result is the whole step: chain no learning rate after it.
+
+    Args:
+        initial_damping: The first μ, as a share of the trace of `JᵀJ`.
+        geodesic: Whether to bend each step by the residuals' second derivative along it.
+        scaling: `"marquardt"` damps with the diagonal of `JᵀJ` in place of `I`, which makes the
+            steps independent of each weight's units. It always needs a weights × weights matrix.
+        jacobian: The mode of differentiation. `"auto"` takes forward mode where one example has
+            more residuals than there are weights, or the model has no other.
+        max_size: The side of the largest matrix to factorise; 16,384 by default.
+
+    Example:
+        >>> import jax.numpy as jnp, optax_ext as ox
+        >>> loss = ox.least_squares(lambda w: (10 * (w[1] - w[0] ** 2), 1 - w[0]))
+        >>> result = ox.minimize(loss, jnp.array([-1.2, 1.0]), ox.levenberg_marquardt())
+        >>> print(result.params.round(4))
+        [1. 1.]
+
+    References:
+        Marquardt, An algorithm for least-squares estimation of nonlinear parameters, 1963.
+        Nielsen, Damping parameter in Marquardt's method, 1999.
+        Transtrum and Sethna, Improvements to the Levenberg-Marquardt algorithm for nonlinear
+        least-squares minimization, 2012.
+    """
+    check_positive("initial_damping", initial_damping)
+    check_choice("scaling", scaling, ("identity", "marquardt"))
+    check_choice("jacobian", jacobian, ("auto", "forward", "reverse"))
+    max_size = DEFAULT_MAX_SIZE if max_size is None else checked_count("max_size", max_size)
+    return as_transformation(
+        _LevenbergMarquardt(initial_damping, geodesic, scaling, jacobian, int(max_size))
+    )
+
+
+class _Search(NamedTuple):
+    step: jax.Array
+    outcome: Outcome
+    damping: Damping
+    trials: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _LevenbergMarquardt:
+    initial_damping: Scalar
+    geodesic: bool = jax.tree.static()
+    scaling: str = jax.tree.static()
+    jacobian: str = jax.tree.static()
+    max_size: int = jax.tree.static()
+
+    def init(self, params: PyTree) -> LevenbergMarquardtState:
+        check_not_masked(params)
+        dtype = working_dtype(checked_weights(params))
+        return LevenbergMarquardtState(
+            damping=jnp.zeros((), dtype),
+            accepted=jnp.ones((), bool),
+            gain_ratio=jnp.zeros((), dtype),
+            evaluations=jnp.zeros((), jnp.int32),
+        )
+
+    def update(
+        self,
+        updates: PyTree,
+        state: LevenbergMarquardtState,
+        params: PyTree = None,
+        *,
+        value_fn: Any = None,
+        grad: PyTree = None,
+        batch: PyTree = None,
+        context: PyTree = None,
+        **_: Any,
+    ) -> tuple[PyTree, LevenbergMarquardtState]:
+        if not isinstance(value_fn, LeastSquares):
+            raise TypeError(
+                f"Levenberg-Marquardt needs residuals, but `value_fn` is {value_fn!r}. Build "
+                "`loss = ox.least_squares(lambda params, example: prediction - target)` and pass "
+                "`value_fn=loss` itself: `jax.jit(loss)` or a lambda around it hides the residuals."
+            )
+        # The very same arrays mean that no earlier link has shaped the gradient.
+        is_gradient = list(map(id, jax.tree.leaves(updates))) == list(
+            map(id, jax.tree.leaves(grad))
+        )
+        params, updates = checked_weights(params), checked_weights(updates)
+        return self._step(updates, state, params, value_fn, batch, context, is_gradient)
+
+    @functools.partial(jax.jit, static_argnames="is_gradient")
+    @jax.default_matmul_precision("highest")
+    def _step(
+        self,
+        updates: PyTree,
+        state: LevenbergMarquardtState,
+        params: PyTree,
+        loss: LeastSquares,
+        batch: PyTree,
+        context: PyTree,
+        is_gradient: bool,
+    ) -> tuple[PyTree, LevenbergMarquardtState]:
+        terms = list(loss.bind(batch, context).values())
+        linear = Linearization(
+            terms if is_gradient else without_frozen(terms, updates), params, self.jacobian
+        )
+        l2 = None if loss.l2 is None else jnp.asarray(loss.l2, linear.dtype)
+        system = damped_system(linear, 0.0 if l2 is None else l2, self.scaling, self.max_size)
+        model = Model(linear, system, l2)
+        rhs = model.gradient(updates) if is_gradient else model.project(updates)
+        step, state = self._search(model, rhs, state.damping)
+        return unflatten(step, params), state
+
+    def _search(
+        self, model: Model, rhs: RightHandSide, last_damping: jax.Array
+    ) -> tuple[jax.Array, LevenbergMarquardtState]:
+        """Changes the damping until a step lowers the loss."""
+        system, zero = model.system, jnp.zeros((), model.linear.dtype)
+        limits = damping_limits(system.diagonal)
+        first = jnp.asarray(self.initial_damping, zero.dtype) * (system.trace if self.scaling == "identity" else 1)
+        start = Damping.starting_at(jnp.clip(jnp.where(last_damping > 0, last_damping, first), *limits))
+        is_finite = all_finite((system.trace, rhs))
+
+        def retry(search: _Search) -> _Search:
+            step, outcome = self._try(model, rhs, search.damping.value)
+            return _Search(step, outcome, search.damping.after(outcome, *limits), search.trials + 1)
+
+        untried = _Search(
+            jnp.zeros_like(model.linear.weights),
+            Outcome(jnp.zeros((), bool), zero, jnp.zeros((), bool)),
+            start._replace(is_open=is_finite),
+            jnp.int32(0),
+        )
+        step, outcome, damping, trials = jax.lax.while_loop(lambda s: s.damping.is_open, retry, untried)
+        # After a failure the next search starts afresh from the floor, so that the two cover every
+        # damping. A bad batch says nothing about the damping.
+        after_failure = jnp.where(is_finite, limits[0], last_damping)
+        return jnp.where(outcome.accepted, step, 0), LevenbergMarquardtState(
+            damping=jnp.where(outcome.accepted, damping.value, after_failure),
+            accepted=outcome.accepted,
+            gain_ratio=jnp.where(outcome.accepted, outcome.gain_ratio, 0),
+            evaluations=trials,
+        )
+
+    def _try(self, model: Model, rhs: RightHandSide, damping: jax.Array) -> tuple[jax.Array, Outcome]:
+        solve = model.system.factorise(damping)
+        velocity = -solve(rhs)
+        if self.geodesic:
+            slope, bend = model.linear.push_twice(velocity)
+            acceleration = -solve(RightHandSide(bend))
+            units = jnp.sqrt(model.system.metric)
+            is_safe = norm(units * acceleration) <= _MAX_ACCELERATION * norm(units * velocity)
+            step = velocity + acceleration / 2
+        else:
+            slope, step, is_safe = model.linear.push(velocity), velocity, jnp.ones((), bool)
+
+        predicted, actual, is_too_short = model.assess(step, velocity, slope)
+        accepted = is_safe & (predicted > 0) & (actual > 0)
+        return step, Outcome(accepted, jnp.nan_to_num(actual / predicted), is_too_short)

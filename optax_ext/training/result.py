@@ -1,0 +1,59 @@
+"""What a run gives back."""
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+import jax
+
+from optax_ext.checks import PyTree
+
+
+class Status(enum.IntEnum):
+    """Why a run ended."""
+
+    CONVERGED = 1
+    """Progress ended, and the curvature there shows a minimum."""
+    TARGET_REACHED = 2
+    """The loss is at or below `target`."""
+    EARLY_STOPPED = 3
+    """The validation loss had no new low for `patience` steps."""
+    MAX_STEPS = 4
+    """The run took `max_steps` steps."""
+    STALLED = 5
+    """Progress ended, but no minimum could be confirmed there."""
+    NON_FINITE = 6
+    """The loss, its gradient or the weights were NaN or infinite."""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class History(NamedTuple):
+    """Up to 1,024 records of a run, thinned evenly, with the first and the last step.
+
+    Under `jit` or `vmap` the arrays have that full length, and repeat their last record.
+    """
+
+    step: Any
+    value: Any
+    monitor: PyTree = None
+    validation_step: Any = None
+    validation: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """The outcome of `minimize`. Under `jit` or `vmap`, `steps` and `status` are arrays."""
+
+    params: PyTree = dataclasses.field(repr=False)
+    value: jax.Array
+    steps: Any
+    status: Any
+    history: History = dataclasses.field(repr=False)
+    state: PyTree = dataclasses.field(repr=False)
+    validation: jax.Array | None
+    """The validation loss of `params`, if there were validation data."""
+    method: str | None = jax.tree.static()
+    """The name of the method, if `minimize` chose it."""

@@ -1,0 +1,36 @@
+"""What the loop can learn from an optimizer's state."""
+
+from typing import Any
+
+import jax
+import optax
+
+from optax_ext.checks import PyTree
+from optax_ext.second_order.levenberg_marquardt import LevenbergMarquardtState
+
+
+def acceptance(state: PyTree) -> jax.Array | None:
+    """Whether the last step passed the method's descent test, or None if it has no such test."""
+    records = _records(state, lambda node: isinstance(node, tuple) and hasattr(node, "accepted"))
+    return records[-1].accepted if records else None
+
+
+def stored_value_and_grad(state: PyTree) -> tuple[jax.Array, PyTree] | None:
+    """The loss and gradient at the new weights, if a line search ends the chain and has them."""
+    while type(state) is tuple and state:
+        state = state[-1]
+    if hasattr(state, "value") and getattr(state, "grad", None) is not None:
+        return state.value, state.grad
+    return None
+
+
+def default_patience(state: PyTree) -> int:
+    """How many steps a method may need to get past a rise of the validation loss."""
+    if _records(state, lambda node: isinstance(node, LevenbergMarquardtState)):
+        return 6
+    has_search = acceptance(state) is not None or stored_value_and_grad(state) is not None
+    return 50 if has_search else 500
+
+
+def _records(state: optax.OptState, matches: Any) -> list[Any]:
+    return list(filter(matches, jax.tree.leaves(state, is_leaf=matches)))

@@ -1,0 +1,62 @@
+"""The weights as one flat vector, in a type precise enough for sums and solves."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext.checks import PyTree
+
+
+def working_dtype(tree: PyTree) -> np.dtype:
+    """The widest type among the leaves, and at least float32."""
+    dtypes = (jnp.result_type(leaf) for leaf in jax.tree.leaves(tree))
+    return functools.reduce(jnp.promote_types, dtypes, np.dtype(np.float32))
+
+
+def resolution(tree: PyTree) -> float:
+    """The machine epsilon of the least precise leaf."""
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(tree))
+
+
+def spacing(tree: PyTree) -> jax.Array:
+    """For each weight, about the distance to the next number of its type."""
+    dtype = working_dtype(tree)
+    return flatten([jnp.abs(x).astype(dtype) * resolution(x) for x in jax.tree.leaves(tree)])
+
+
+def flatten(tree: PyTree, dtype: np.dtype | None = None) -> jax.Array:
+    dtype = working_dtype(tree) if dtype is None else dtype
+    return jnp.concatenate([jnp.ravel(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)])
+
+
+def unflatten(vector: jax.Array, like: PyTree) -> PyTree:
+    """Undoes `flatten`: the result has the structure, shapes and types of `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    parts = jax.lax.split(vector, [leaf.size for leaf in leaves])
+    return structure.unflatten(
+        part.reshape(leaf.shape).astype(leaf.dtype)
+        for part, leaf in zip(parts, leaves, strict=True)
+    )
+
+
+def dot(first: jax.Array, second: jax.Array) -> jax.Array:
+    # Not `@`: XLA fuses this form with its neighbours, and it is exact on every device.
+    return jnp.sum(first * second)
+
+
+def norm(vector: jax.Array) -> jax.Array:
+    """The Euclidean norm, also where the squares would overflow or underflow."""
+    largest = jnp.max(jnp.abs(vector))
+    scaled = divide(vector, largest)
+    return largest * jnp.sqrt(dot(scaled, scaled))
+
+
+def divide(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    """The quotient, and zero where the denominator is zero."""
+    return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
