@@ -4,6 +4,7 @@ A function is static and the numbers bound to it are leaves. An optimizer or an 
 built anew, even with other numbers, therefore finds the code that was compiled for the last one.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,13 +25,24 @@ def as_transformation(method: Any) -> optax.GradientTransformationExtraArgs:
     )
 
 
-def optimizer_as_pytree(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    if not isinstance(optimizer, optax.GradientTransformation):
+def optimizer_as_pytree(optimizer: Any) -> optax.GradientTransformation:
+    """Takes anything with `init` and `update`: `optax.MultiSteps` is no transformation by type."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"The optimizer must be an Optax transformation, but it is {optimizer!r}. "
             "Call the factory: `ox.levenberg_marquardt()`, not `ox.levenberg_marquardt`."
         )
-    return type(optimizer)(*map(as_pytree, optimizer))
+    functions = as_pytree(optimizer.init), as_pytree(optimizer.update)
+    if isinstance(optimizer, optax.GradientTransformationExtraArgs) or takes_any_keyword(
+        optimizer.update
+    ):
+        return optax.GradientTransformationExtraArgs(*functions)
+    return optax.GradientTransformation(*functions)
+
+
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def check_not_masked(params: Any) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree
-from optax_ext.curvature.jaxprs import Outer, has_forward_mode, has_reverse_mode
+from optax_ext.curvature.jaxprs import has_forward_mode, has_reverse_mode
 from optax_ext.curvature.rows import Block, Mode, jacobian_blocks, multiply
 from optax_ext.objectives.term import Term
 from optax_ext.vectors import flatten, unflatten, working_dtype

@@ -82,7 +82,9 @@ def _tall_system(linear: Linearization, l2: jax.Array | float, scaling: str) -> 
     def typical_change(sizes: jax.Array) -> jax.Array:
         return norm(jnp.sqrt(diagonal + l2) * sizes[order])
 
-    return System(factorise, jnp.sum(diagonal), metric[back], (diagonal + l2) / metric, typical_change)
+    return System(
+        factorise, jnp.sum(diagonal), metric[back], (diagonal + l2) / metric, typical_change
+    )
 
 
 def _wide_system(linear: Linearization, l2: jax.Array | float, max_size: int) -> System:

@@ -44,8 +44,9 @@ def without_penalty(loss: Objective) -> Objective:
 def checked_value(value: PyTree) -> jax.Array:
     if not isinstance(value, jax.Array) or value.shape != () or jnp.iscomplexobj(value):
         raise TypeError(
-            f"The loss must return one real number, but it returns {jax.tree.map(jax.typeof, value)}"
-            ". Take the mean, or pass a function that gives residuals to `ox.least_squares`."
+            "The loss must return one real number, but it returns "
+            f"{jax.tree.map(jax.typeof, value)}. Take the mean, or pass a function that gives "
+            "residuals to `ox.least_squares`."
         )
     return value
 

@@ -18,7 +18,7 @@ from optax_ext.checks import (
 )
 from optax_ext.curvature.linearization import Linearization
 from optax_ext.curvature.model import Model, without_frozen
-from optax_ext.curvature.systems import DEFAULT_MAX_SIZE, RightHandSide, System, damped_system
+from optax_ext.curvature.systems import DEFAULT_MAX_SIZE, RightHandSide, damped_system
 from optax_ext.objectives.least_squares import LeastSquares
 from optax_ext.protocol import as_transformation, check_not_masked
 from optax_ext.second_order.damping import Damping, Outcome, damping_limits
@@ -166,8 +166,12 @@ class _LevenbergMarquardt:
         """Changes the damping until a step lowers the loss."""
         system, zero = model.system, jnp.zeros((), model.linear.dtype)
         limits = damping_limits(system.diagonal)
-        first = jnp.asarray(self.initial_damping, zero.dtype) * (system.trace if self.scaling == "identity" else 1)
-        start = Damping.starting_at(jnp.clip(jnp.where(last_damping > 0, last_damping, first), *limits))
+        first = jnp.asarray(self.initial_damping, zero.dtype) * (
+            system.trace if self.scaling == "identity" else 1
+        )
+        start = Damping.starting_at(
+            jnp.clip(jnp.where(last_damping > 0, last_damping, first), *limits)
+        )
         is_finite = all_finite((system.trace, rhs))
 
         def retry(search: _Search) -> _Search:
@@ -180,7 +184,9 @@ class _LevenbergMarquardt:
             start._replace(is_open=is_finite),
             jnp.int32(0),
         )
-        step, outcome, damping, trials = jax.lax.while_loop(lambda s: s.damping.is_open, retry, untried)
+        step, outcome, damping, trials = jax.lax.while_loop(
+            lambda s: s.damping.is_open, retry, untried
+        )
         # After a failure the next search starts afresh from the floor, so that the two cover every
         # damping. A bad batch says nothing about the damping.
         after_failure = jnp.where(is_finite, limits[0], last_damping)
@@ -191,7 +197,9 @@ class _LevenbergMarquardt:
             evaluations=trials,
         )
 
-    def _try(self, model: Model, rhs: RightHandSide, damping: jax.Array) -> tuple[jax.Array, Outcome]:
+    def _try(
+        self, model: Model, rhs: RightHandSide, damping: jax.Array
+    ) -> tuple[jax.Array, Outcome]:
         solve = model.system.factorise(damping)
         velocity = -solve(rhs)
         if self.geodesic:

@@ -39,7 +39,9 @@ def is_minimum(
 
     # A gradient of exactly zero leaves nothing to solve, but may be a plateau or a maximum.
     is_stationary = jnp.all(gradient == 0)
-    rhs = jnp.where(is_stationary, jnp.cos(jnp.arange(weights.size)).astype(scale.dtype), scale * gradient)
+    rhs = jnp.where(
+        is_stationary, jnp.cos(jnp.arange(weights.size)).astype(scale.dtype), scale * gradient
+    )
     newton = truncated_cg(
         lambda vector: scale * product(scale * vector),
         rhs,

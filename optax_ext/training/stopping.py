@@ -17,7 +17,7 @@ from optax_ext.vectors import all_finite, flatten, norm
 RUNNING = 0
 
 # A method starts afresh after a failed step, so only the second failure in a row is final. Without
-# a descent test, zero updates may be a pause: a warm-up, or `optax.MultiSteps` collecting gradients.
+# a descent test, zero updates may be a pause: a warm-up, or `optax.MultiSteps` at work.
 _FAILED_STEPS = 2
 _STILL_STEPS = 50
 

@@ -1,0 +1,58 @@
+"""What every solver offers to the benchmarks."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from bench.tasks import Task
+
+
+class Finish(NamedTuple):
+    loss: float
+    steps: int
+    evaluations: int | None = None  # Of the loss, where the solver counts them.
+
+
+class Solver(Protocol):
+    def step(self) -> object:
+        """Takes the first step from the start, and waits for it."""
+
+    def race(self, target: float, seconds: float) -> Finish:
+        """Runs from the start until the loss is at `target`, or `seconds` have passed."""
+
+
+@dataclasses.dataclass
+class Compiled:
+    """A JAX solver in a compiled loop, which leaves it only to look at the clock."""
+
+    task: Task
+    start: Any
+    advance: Callable[[Any, Any], Any]  # From a carry and the batch to the next carry.
+    value: Callable[[Any], jax.Array]
+
+    def __post_init__(self) -> None:
+        def stretch(carry: Any, batch: Any, target: float, length: int) -> tuple[Any, ...]:
+            taken, carry = jax.lax.while_loop(
+                lambda loop: (loop[0] < length) & (self.value(loop[1]) > target),
+                lambda loop: (loop[0] + 1, self.advance(loop[1], batch)),
+                (0, carry),
+            )
+            return carry, taken, self.value(carry)
+
+        self._step, self._stretch = jax.jit(self.advance), jax.jit(stretch)
+
+    def step(self) -> object:
+        return jax.block_until_ready(self._step(self.start, self.task.batch))
+
+    def race(self, target: float, seconds: float) -> Finish:
+        carry, steps, length, started = self.start, 0, 2, time.perf_counter()
+        while True:
+            carry, taken, value = self._stretch(carry, self.task.batch, target, length)
+            steps, elapsed = steps + int(taken), time.perf_counter() - started
+            # Two stretches at least, as the second one compiles again for some solvers.
+            if int(taken) < length or (elapsed > seconds and steps > 2):
+                return Finish(float(value), steps)
+            length = max(1, min(4 * steps, int(steps * seconds / elapsed / 10)))

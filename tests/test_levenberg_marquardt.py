@@ -1,0 +1,249 @@
+"""Small problems that break other solvers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+from hypothesis import given
+from hypothesis import strategies as st
+
+import optax_ext as ox
+from tests import models
+from tests.helpers import ROSENBROCK_START, flat, random_tree, rosenbrock_residuals, train
+
+LM = ox.levenberg_marquardt()
+ROSENBROCK = ox.least_squares(rosenbrock_residuals)
+DECAY = ox.least_squares(lambda w, e: w[0] * jnp.exp(-w[1] * e[0]) + w[2] - e[1])
+
+
+def noisy_decay(seed=0):
+    t = np.linspace(0, 4, 50)
+    return t, 2 * np.exp(-1.5 * t) + 0.5 + 0.1 * np.random.default_rng(seed).normal(size=50)
+
+
+def test_the_damping_follows_a_trace_computed_by_hand(x64):
+    # For r = x − 5 the step is (5 − x) / (1 + μ) and the gain ratio is 1, so μ falls by 3.
+    path, state = train(ox.least_squares(lambda x: x - 5), ox.levenberg_marquardt(1.0), 0.0, 3)
+    assert flat(path) == pytest.approx([0, 2.5, 4.375, 4.9375], rel=1e-14)
+    assert (state.damping, state.gain_ratio) == pytest.approx((1 / 27, 1), rel=1e-12)
+
+
+@pytest.mark.parametrize("geodesic", [True, False])
+def test_the_scale_of_the_loss_does_not_matter(geodesic, dtype):
+    loss = ox.least_squares(lambda w, c: c**0.5 * jnp.stack(rosenbrock_residuals(w)))
+    for scale in (1e-8, 1e-4, 1.0, 1e8):
+        optimizer = ox.levenberg_marquardt(geodesic=geodesic)
+        result = ox.minimize(loss, ROSENBROCK_START, optimizer, context=scale)
+        assert result.params == pytest.approx([1, 1], abs=1e-5)
+        assert result.status == ox.Status.CONVERGED
+
+
+def plateau(w):
+    return 2 * jnp.sqrt(1 - jnp.exp(-w @ w))
+
+
+SOLUTIONS = {
+    "small residual": (lambda x: 1e-5 * (x - 5), 0.0, 5),
+    "small start": (lambda x: x - 5, 1e-12, 5),
+    "large start": (lambda x: x - 1e-3, 1e8, 1e-3),
+    "NaN at the first trial": (lambda x: jnp.log(x) + 3, 1.0, np.exp(-3)),
+    "kink": (jnp.abs, 1.3, 0),
+    "residual left at the minimum": (lambda x: (x - 2) ** 2 + 1, 5.0, 2),
+    "plateau": (plateau, [-2.8, -2.5], [0, 0]),
+    "stiff and soft": (lambda w: (1e8 * (w[0] - 1), w[1] - 2), [0.0, 0.0], [1, 2]),
+    "Brown, badly scaled": (
+        lambda w: (w[0] - 1e6, w[1] - 2e-6, w[0] * w[1] - 2),
+        [1.0, 1.0],
+        [1e6, 2e-6],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SOLUTIONS)
+def test_solutions(name, dtype):
+    function, start, solution = SOLUTIONS[name]
+    result = ox.minimize(ox.least_squares(function), np.array(start), LM)
+    # Both lie where the float32 residual is flat to rounding.
+    margin = 1e-3 if name in ("plateau", "residual left at the minimum") else 1e-10
+    assert result.params == pytest.approx(np.array(solution), rel=1e-5, abs=margin)
+    assert result.steps < 200
+
+
+@pytest.mark.parametrize(("gain", "start"), [(1000, 1.0), (1e14, 1e-8)])
+def test_a_steep_loss_falls_at_the_first_step(gain, start):
+    (_, moved), _ = train(ox.least_squares(lambda x: gain**0.5 * x), LM, start, 1)
+    assert abs(moved) < start / 100
+
+
+def test_a_singular_normal_matrix(dtype):
+    loss = ox.least_squares(lambda x, t: 1e4 * t * (x[0] + x[1] - 2))
+    result = ox.minimize(loss, np.zeros(2), LM, batch=np.linspace(1, 2, 8))
+    assert result.params.sum() == pytest.approx(2, abs=1e-6)
+    assert result.status == ox.Status.CONVERGED
+
+
+def test_a_start_at_the_optimum_does_not_move(dtype):
+    path, state = train(ROSENBROCK, LM, np.ones(2, dtype), 3)
+    assert np.array_equal(path, np.ones((4, 2)))
+    assert not state.accepted
+
+
+@pytest.mark.parametrize(
+    ("loss", "start", "batch"), [(ROSENBROCK, [-1.2, 1], None), (DECAY, [1, 1, 1], noisy_decay())]
+)
+def test_nothing_moves_past_convergence(loss, start, batch, dtype):
+    path, state = train(loss, LM, np.array(start, dtype), 360, batch)
+    assert np.array_equal(path[60:], [path[-1]] * 301)
+    assert np.isfinite(flat(state)).all()
+
+
+def test_a_noisy_fit_is_accurate_far_beyond_the_rounding_of_the_loss(dtype):
+    t, y = noisy_decay()
+
+    def gradient(w):
+        decay = np.exp(-w[1] * t)
+        return np.stack([decay, -w[0] * t * decay, t**0]) @ (w[0] * decay + w[2] - y)
+
+    expected = scipy.optimize.root(gradient, [2, 1.5, 0.5], tol=1e-15).x
+    result = ox.minimize(DECAY, np.ones(3), LM, batch=(t, y))
+    assert result.params == pytest.approx(expected, rel=50 * float(np.finfo(dtype).eps))
+
+
+@given(seed=st.integers(0, 2**31))
+def test_the_loss_never_rises_beyond_rounding(seed, dtype):
+    start = np.random.default_rng(seed).uniform(-1, 3, size=3)
+    values = ox.minimize(DECAY, start, LM, batch=noisy_decay(seed), max_steps=60).history.value
+    assert np.all(np.diff(values) <= 20 * np.finfo(dtype).eps * values[:-1])
+
+
+@pytest.mark.parametrize("count", [2, 50], ids=["wide", "tall"])
+def test_a_nan_batch_costs_one_step_and_leaves_no_trace(count):
+    good = tuple(column[:count] for column in noisy_decay())
+    (_, params), state = train(DECAY, LM, jnp.ones(3), 1, good)
+    bad = (good[0], np.where(np.arange(count) == 1, np.nan, good[1]))
+    grad = jax.grad(DECAY)(params, bad)
+    updates, after = LM.update(grad, state, params, grad=grad, value_fn=DECAY, batch=bad)
+    assert np.array_equal(updates, np.zeros(3))
+    assert not after.accepted
+    assert after.damping == state.damping
+    assert np.isfinite(flat(after)).all()
+
+
+def test_an_uphill_direction_is_refused():
+    path, state = train(
+        ROSENBROCK, optax.chain(optax.scale(-1), LM), ROSENBROCK_START.astype("f"), 2
+    )
+    assert np.array_equal(path[-1], path[0])
+    assert not state[1].accepted
+
+
+def test_a_new_batch_after_convergence_is_fitted_at_once():
+    t, y = noisy_decay()
+    done = ox.minimize(DECAY, np.ones(3), LM, batch=(t, y))
+    again = ox.minimize(DECAY, done.params, LM, batch=(t, y + 1), state=done.state, max_steps=1)
+    assert again.params == pytest.approx(flat(done.params) + np.array([0, 0, 1]), abs=1e-3)
+
+
+def test_terms_with_input_derivatives():
+    def u(w, t):
+        return w[0] + w[1] * t
+
+    loss = ox.least_squares(
+        {"slope": lambda w, t: jax.grad(u, 1)(w, t) - 2, "start": lambda w, t: u(w, t) - 1}
+    )
+    batch = {"slope": np.linspace(0, 1, 5), "start": np.zeros(1)}
+    assert ox.minimize(loss, np.zeros(2), LM, batch=batch).params == pytest.approx([1, 2])
+
+
+@jax.custom_vjp
+def doubled(x):
+    return 2 * x
+
+
+doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
+
+
+def newton_root(x):
+    return jax.lax.while_loop(
+        lambda y: jnp.abs(y * y - x) > 1e-6 * x, lambda y: (y + x / y) / 2, x + 1
+    )
+
+
+def _on_host(function, *arguments):
+    return jax.pure_callback(function, arguments[0], *arguments, vmap_method="broadcast_all")
+
+
+@jax.custom_vjp
+def foreign_root(x):
+    return newton_root(x)
+
+
+foreign_root.defvjp(lambda x: (newton_root(x),) * 2, lambda y, g: (_on_host(np.divide, g, 2 * y),))
+
+
+@pytest.mark.parametrize(
+    ("function", "solution"),
+    [
+        (lambda x: doubled(x) - 1, 0.5),
+        (lambda x: jax.jit(doubled)(x) - jnp.arange(3), 0.5),
+        (lambda x: foreign_root(x) - 3, 9),
+        (lambda x: newton_root(x) - 3, 9),
+    ],
+    ids=["custom_vjp", "custom_vjp, many residuals", "rule without derivatives", "while_loop"],
+)
+def test_models_with_one_mode_of_differentiation(function, solution):
+    result = ox.minimize(ox.least_squares(function), 2.0, LM)
+    assert result.params == pytest.approx(solution, rel=1e-5)
+    assert result.status == ox.Status.CONVERGED
+
+
+def test_a_wide_network_with_a_custom_vjp_interpolates():
+    function, params, shapes = models.linen_mlp(np.float32)
+    loss = ox.least_squares(lambda p, e: doubled(function(p, e)), l2=1e-12)
+    batch = random_tree([(20, *shape) for shape in shapes])
+    assert ox.minimize(loss, params, LM, batch=batch, max_steps=60).value < 1e-9
+
+
+def update(params, optimizer=LM, **keywords):
+    return optimizer.update(params, LM.init(1.0), params, **keywords)
+
+
+BAD_CALLS = {
+    "`initial_damping` must be in": lambda: ox.levenberg_marquardt(-1.0),
+    "`initial_damping` must be a number": lambda: ox.levenberg_marquardt(
+        optax.constant_schedule(1)
+    ),
+    "`jacobian` must be one of": lambda: ox.levenberg_marquardt(jacobian="fwd"),
+    "`scaling` must be one of": lambda: ox.levenberg_marquardt(scaling="diagonal"),
+    r"params\['f'\]` is a function": lambda: LM.init({"f": lambda: 0}),
+    r"params\['n'\]` has type int": lambda: LM.init({"n": 1}),
+    "complex.*two leaves": lambda: LM.init(0j),
+    "holds no weights": lambda: LM.update(1.0, LM.init(1.0), value_fn=ROSENBROCK),
+    "`value_fn` is None": lambda: update(1.0),
+    r"ox.least_squares.*jax.jit\(loss\)": lambda: update(1.0, value_fn=jax.jit(ROSENBROCK)),
+    "needs residuals": lambda: ox.minimize(lambda x: x**2, 1.0, LM),
+    "takes no data": lambda: update(np.ones(2), value_fn=ROSENBROCK, batch=np.ones(3)),
+    "optax.freeze": lambda: optax.masked(LM, [True, False]).init([1.0, 2.0]),
+    "no forward mode": lambda: update(
+        1.0,
+        ox.levenberg_marquardt(jacobian="forward"),
+        value_fn=ox.least_squares(lambda x: doubled(x)),
+    ),
+    "no reverse mode": lambda: update(
+        1.0, ox.levenberg_marquardt(jacobian="reverse"), value_fn=ox.least_squares(newton_root)
+    ),
+    "20,000 × 20,000 matrix.*max_size": lambda: update(
+        np.ones(20_000), value_fn=ox.least_squares(lambda w, i: w[i]), batch=np.arange(30_000)
+    ),
+    "outside dense layers.*max_size": lambda: update(
+        np.ones(1000), ox.levenberg_marquardt(max_size=10), value_fn=ox.least_squares(jnp.sum)
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_input(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        BAD_CALLS[message]()

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+import optax_ext as ox
+from bench import nist_problems
+
+pytestmark = pytest.mark.usefixtures("nist_data")
+
+
+def digits(name):
+    problem = nist_problems.load(name)
+    loss = ox.least_squares(problem.residual)
+    for start in problem.starts:
+        optimizer = ox.levenberg_marquardt()
+        result = ox.minimize(loss, start, optimizer, batch=problem.data, max_steps=10_000)
+        assert result.status is ox.Status.CONVERGED, name
+        yield problem.digits(result.params)
+
+
+def test_all_54_runs_match_the_certified_values(x64):
+    scores = {name: list(digits(name)) for name in nist_problems.MODELS}
+    assert np.size(list(scores.values())) == 54
+    assert np.min(list(scores.values())) >= nist_problems.SOLVED_DIGITS, scores
+    assert np.mean(list(scores.values())) >= 10.0, scores
+
+
+@pytest.mark.parametrize("name", ["Misra1a", "Misra1b", "Kirby2", "Nelson", "Roszman1"])
+def test_weights_of_very_different_sizes_in_float32(name):
+    assert min(digits(name)) >= nist_problems.SOLVED_DIGITS
