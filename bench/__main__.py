@@ -3,10 +3,16 @@ import re
 
 import jax
 
-from bench import nist, race, step
+from bench import nist, pairs, race, rules, step
 from bench.runner import measure_here, run_case, table
 
-SUITES = {"step": step.SUITE, "race": race.SUITE, "nist": nist.SUITE}
+SUITES = {
+    "step": step.SUITE,
+    "race": race.SUITE,
+    "pairs": pairs.SUITE,
+    "rules": rules.SUITE,
+    "nist": nist.SUITE,
+}
 
 
 def main() -> None:

@@ -58,6 +58,7 @@ def _nlls_gram(problem: Problem) -> Fit:
 
 SOLVERS: dict[str, Callable[[Problem], Fit]] = {
     "ox LM": partial(_ours, "levenberg_marquardt"),
+    "ox BFGS": partial(_ours, "bfgs"),
     "SciPy lm": partial(_scipy, "lm"),
     "SciPy trf": partial(_scipy, "trf"),
     "Optimistix LM": _optimistix,

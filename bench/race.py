@@ -25,6 +25,7 @@ CASES: dict[str, Callable[[int], tasks.Task]] = {
 
 SOLVERS: dict[str, Callable[[tasks.Task], Solver]] = {
     "ox LM": partial(Ours, method="levenberg_marquardt"),
+    "ox SSBroyden": partial(Ours, method="ssbroyden"),
     **{f"Optax Adam {r:g}": partial(jax_peers.optax_adam, rate=r) for r in (1e-2, 3e-3, 1e-3)},
     "Optax L-BFGS": jax_peers.optax_lbfgs,
     "Optimistix LM": partial(jax_peers.optimistix_lm, cholesky=True),
@@ -42,16 +43,18 @@ SOLVERS: dict[str, Callable[[tasks.Task], Solver]] = {
 
 def measure(case: str, name: str, seed: int) -> Figures:
     task = CASES[case](seed)
-    solver = SOLVERS[name](task)
+    return time_to_target(SOLVERS[name](task), task.target)
 
+
+def time_to_target(solver: Solver, target: float) -> Figures:
     def timed(seconds: float) -> tuple[float, Figures]:
         started = time.perf_counter()
-        finish = solver.race(task.target, seconds)
+        finish = solver.race(target, seconds)
         return time.perf_counter() - started, finish._asdict()
 
     (first, _), (second, _) = timed(0), timed(0)
     seconds, finish = timed(_SECONDS)
-    seconds = seconds if finish["loss"] <= task.target else math.inf
+    seconds = seconds if finish["loss"] <= target else math.inf
     return {"seconds": seconds, "compile": max(first - second, 1e-9), **finish}
 
 

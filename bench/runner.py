@@ -21,14 +21,13 @@ class Suite:
     """`measure(case, solver, seed)` gives figures, of which `columns` names and formats some.
 
     Solvers whose names start with `ox` are ours. If there is a figure `seconds`, they are compared
-    by it with the fastest peer among their `rivals`.
+    by it with the fastest peer.
     """
 
     cases: Sequence[str]
     solvers: Callable[[str], Sequence[str]]
     measure: Callable[[str, str, int], Figures]
     columns: Mapping[str, tuple[str, Callable[[Any], str]]]
-    rivals: Callable[[str, str], bool] = lambda ours, peer: True
     is_seeded: bool = True
 
 
@@ -82,7 +81,7 @@ def table(suite: Suite, results: dict[str, Figures]) -> str:
     rows = [["Solver", *(title for title, _ in suite.columns.values())]]
     rows.append(["---", *["--:"] * len(suite.columns)])
     for solver, figures in results.items():
-        figures = figures | {"ratio": _ratio(suite, solver, results)}
+        figures = figures | {"ratio": _ratio(solver, results)}
         cells = [
             "" if figures.get(key) is None else show(figures[key])
             for key, (_, show) in suite.columns.items()
@@ -99,11 +98,11 @@ def _median(runs: list[Figures]) -> Figures:
     }
 
 
-def _ratio(suite: Suite, solver: str, results: dict[str, Figures]) -> float | None:
+def _ratio(solver: str, results: dict[str, Figures]) -> float | None:
     peers = [
         figures["seconds"]
         for peer, figures in results.items()
-        if not peer.startswith("ox") and suite.rivals(solver, peer) and "seconds" in figures
+        if not peer.startswith("ox") and "seconds" in figures
     ]
     if not solver.startswith("ox") or not peers or "seconds" not in results[solver]:
         return None

@@ -1,7 +1,53 @@
 """Classic ways of training a neural network, as Optax transformations."""
 
+from optax_ext.first_order.adaptive import (
+    adadelta,
+    adagrad,
+    lp_adam,
+    scale_by_adadelta,
+    scale_by_adagrad,
+    scale_by_lp_adam,
+)
+from optax_ext.first_order.from_optax import adam, adamax, nadam, rmsprop, sgd
+from optax_ext.first_order.global_rate import bold_driver, pulsed, scale_by_bold_driver
+from optax_ext.first_order.local_rates import (
+    delta_bar_delta,
+    scale_by_delta_bar_delta,
+    scale_by_sign_streak,
+    scale_by_super_sab,
+    sign_streak,
+    super_sab,
+)
+from optax_ext.first_order.momentum import momentum, nesterov
+from optax_ext.first_order.rprop import rprop, scale_by_rprop
+from optax_ext.line_search.brent import scale_by_brent_linesearch
+from optax_ext.line_search.line import LineSearchState
+from optax_ext.line_search.moller import scale_by_moller_step
+from optax_ext.line_search.wolfe import scale_by_wolfe_linesearch
 from optax_ext.objectives.least_squares import LeastSquares, least_squares
+from optax_ext.second_order.broyden import scale_by_bfgs, scale_by_ssbfgs, scale_by_ssbroyden
+from optax_ext.second_order.conjugate_gradient import (
+    dai_yuan,
+    fletcher_reeves,
+    hager_zhang,
+    hestenes_stiefel,
+    polak_ribiere,
+    scale_by_conjugate_gradient,
+)
+from optax_ext.second_order.lbfgs import scale_by_lbfgs, scale_by_one_step_secant
 from optax_ext.second_order.levenberg_marquardt import LevenbergMarquardtState, levenberg_marquardt
+from optax_ext.second_order.methods import (
+    bfgs,
+    conjugate_gradient,
+    lbfgs,
+    newton,
+    newton_cg,
+    one_step_secant,
+    scaled_conjugate_gradient,
+    ssbfgs,
+    ssbroyden,
+)
+from optax_ext.second_order.newton import scale_by_newton, scale_by_newton_cg
 from optax_ext.training.compare import Comparison, compare
 from optax_ext.training.minimize import minimize
 from optax_ext.training.result import History, Result, Status
@@ -11,10 +57,60 @@ __all__ = [
     "History",
     "LeastSquares",
     "LevenbergMarquardtState",
+    "LineSearchState",
     "Result",
     "Status",
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "bfgs",
+    "bold_driver",
     "compare",
+    "conjugate_gradient",
+    "dai_yuan",
+    "delta_bar_delta",
+    "fletcher_reeves",
+    "hager_zhang",
+    "hestenes_stiefel",
+    "lbfgs",
     "least_squares",
     "levenberg_marquardt",
+    "lp_adam",
     "minimize",
+    "momentum",
+    "nadam",
+    "nesterov",
+    "newton",
+    "newton_cg",
+    "one_step_secant",
+    "polak_ribiere",
+    "pulsed",
+    "rmsprop",
+    "rprop",
+    "scale_by_adadelta",
+    "scale_by_adagrad",
+    "scale_by_bfgs",
+    "scale_by_bold_driver",
+    "scale_by_brent_linesearch",
+    "scale_by_conjugate_gradient",
+    "scale_by_delta_bar_delta",
+    "scale_by_lbfgs",
+    "scale_by_lp_adam",
+    "scale_by_moller_step",
+    "scale_by_newton",
+    "scale_by_newton_cg",
+    "scale_by_one_step_secant",
+    "scale_by_rprop",
+    "scale_by_sign_streak",
+    "scale_by_ssbfgs",
+    "scale_by_ssbroyden",
+    "scale_by_super_sab",
+    "scale_by_wolfe_linesearch",
+    "scaled_conjugate_gradient",
+    "sgd",
+    "sign_streak",
+    "ssbfgs",
+    "ssbroyden",
+    "super_sab",
 ]

@@ -6,4 +6,5 @@ except ModuleNotFoundError as error:
         'in a checkout, `pip install ".[demo]"`.'
     ) from error
 
-main()
+if __name__ == "__main__":
+    main()

@@ -47,6 +47,29 @@ def checked_count(name: str, value: Any, least: int = 1) -> Any:
     return min(int(value), np.iinfo(np.int32).max - 1)
 
 
+def checked_max_size(max_size: int | None) -> int:
+    # The default is None because `optax.inject_hyperparams` would trace a number.
+    if isinstance(max_size, jax.core.Tracer):
+        raise TypeError(untraceable("max_size"))
+    return 16_384 if max_size is None else checked_count("max_size", max_size)
+
+
+def untraceable(name: str) -> str:
+    return (
+        f"`{name}` decides shapes, so it cannot be traced. "
+        f'Give `optax.inject_hyperparams` the argument `static_args="{name}"`.'
+    )
+
+
+def check_dense_size(weights: jax.Array, max_size: int, instead: str) -> None:
+    if (size := weights.size) > max_size:
+        gigabytes = size**2 * weights.dtype.itemsize / 1e9
+        raise ValueError(
+            f"{size:,} weights need a {size:,} × {size:,} matrix of {gigabytes:,.1f} GB, and "
+            f"`max_size` is {max_size:,}. Use {instead}, which needs no matrix, or raise `max_size`."
+        )
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {list(choices)}, but it is {value!r}.")
@@ -56,7 +79,11 @@ def checked_weights(params: PyTree) -> PyTree:
     """`params` as real floating-point arrays, with the types that they have after a step."""
     if not jax.tree.leaves(params):
         raise ValueError("`params` holds no weights. Pass the model's weights as `params`.")
-    return jax.tree.map_with_path(_checked_leaf, params)
+    return real_arrays(params)
+
+
+def real_arrays(tree: PyTree) -> PyTree:
+    return jax.tree.map_with_path(_checked_leaf, tree)
 
 
 def _checked_leaf(path: tuple[Any, ...], leaf: Any) -> jax.Array:

@@ -17,14 +17,6 @@ def as_pytree(function: Callable[..., Any]) -> Partial:
     return function if isinstance(function, Partial) else Partial(function)
 
 
-def as_transformation(method: Any) -> optax.GradientTransformationExtraArgs:
-    """Turns a registered dataclass with `init` and `update` methods into a transformation."""
-    kind = type(method)
-    return optax.GradientTransformationExtraArgs(
-        Partial(kind.init, method), Partial(kind.update, method)
-    )
-
-
 def optimizer_as_pytree(optimizer: Any) -> optax.GradientTransformation:
     """Takes anything with `init` and `update`: `optax.MultiSteps` is no transformation by type."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):

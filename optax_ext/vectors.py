@@ -60,3 +60,8 @@ def divide(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
 
 def all_finite(tree: PyTree) -> jax.Array:
     return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+
+
+def matmul(first: jax.Array, second: jax.Array) -> jax.Array:
+    """`@`, without the coarse rounding that accelerators use for float32 by default."""
+    return jnp.matmul(first, second, precision="highest")

@@ -15,6 +15,14 @@ def rosenbrock(w):
     return 100 * (w[1] - w[0] ** 2) ** 2 + (1 - w[0]) ** 2
 
 
+@jax.custom_vjp
+def doubled(x):
+    return 2 * x
+
+
+doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
+
+
 def training_step(loss, optimizer):
     """The step of the README, not yet compiled."""
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import optax_ext as ox
 from tests import models
-from tests.helpers import ROSENBROCK_START, flat, random_tree, rosenbrock_residuals, train
+from tests.helpers import ROSENBROCK_START, doubled, flat, random_tree, rosenbrock_residuals, train
 
 LM = ox.levenberg_marquardt()
 ROSENBROCK = ox.least_squares(rosenbrock_residuals)
@@ -155,14 +155,6 @@ def test_terms_with_input_derivatives():
     )
     batch = {"slope": np.linspace(0, 1, 5), "start": np.zeros(1)}
     assert ox.minimize(loss, np.zeros(2), LM, batch=batch).params == pytest.approx([1, 2])
-
-
-@jax.custom_vjp
-def doubled(x):
-    return 2 * x
-
-
-doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
 
 
 def newton_root(x):

@@ -7,14 +7,24 @@ from bench import nist_problems
 pytestmark = pytest.mark.usefixtures("nist_data")
 
 
-def digits(name):
+def runs(name, method):
     problem = nist_problems.load(name)
     loss = ox.least_squares(problem.residual)
     for start in problem.starts:
-        optimizer = ox.levenberg_marquardt()
-        result = ox.minimize(loss, start, optimizer, batch=problem.data, max_steps=10_000)
-        assert result.status is ox.Status.CONVERGED, name
-        yield problem.digits(result.params)
+        result = ox.minimize(loss, start, method(), batch=problem.data, max_steps=10_000)
+        yield problem.digits(result.params), result.status
+
+
+def digits(name):
+    for count, status in runs(name, ox.levenberg_marquardt):
+        assert status is ox.Status.CONVERGED, name
+        yield count
+
+
+@pytest.mark.slow
+def test_bfgs_solves_53_runs(x64):
+    scores = [(name, count) for name in nist_problems.MODELS for count, _ in runs(name, ox.bfgs)]
+    assert len([run for run in scores if run[1] >= nist_problems.SOLVED_DIGITS]) >= 53, scores
 
 
 def test_all_54_runs_match_the_certified_values(x64):

@@ -69,7 +69,7 @@ class SciPy:
                 options={"maxiter": 10**9}
                 | ({"maxfun": 10**9} if self.method == "L-BFGS-B" else {}),
             )
-        return Finish(self._loss(result), steps, result.nfev + result.get("nhev", 0))
+        return Finish(self._loss(result), steps, result.nfev)
 
     def _loss(self, result: Any) -> float:
         return float(np.mean(result.fun**2) if self.method == "trf" else result.fun)

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 import optax_ext as ox
@@ -39,7 +40,8 @@ class Ours:
         deadline = time.perf_counter() + seconds
 
         def watch(step: int, value: float) -> None:
-            if time.perf_counter() > deadline and value > target:
+            # A warm-up must take a step too: XLA prepares some kernels when they first run.
+            if time.perf_counter() > deadline and value > target and step > 0:
                 raise _OutOfTimeError(Finish(value, step))
 
         task = self.task
@@ -51,3 +53,20 @@ class Ours:
         except _OutOfTimeError as late:
             return late.args[0]
         return Finish(float(result.value), result.steps)
+
+    def count_evaluations(self, target: float, max_steps: int) -> int:
+        """Repeats a run, untimed, with a link that adds up what the line search reports."""
+
+        def update(updates: Any, state: Any, params: Any, **keywords: Any) -> Any:
+            updates, inner = self.optimizer.update(updates, state[1], params, **keywords)
+            return updates, (state[0] + inner[-1].evaluations, inner)
+
+        counting = optax.GradientTransformationExtraArgs(
+            lambda params: (jnp.int32(1), self.optimizer.init(params)), update
+        )
+        options: dict[str, Any] = {
+            "batch": self.task.batch,
+            "target": target,
+            "max_steps": max_steps,
+        }
+        return int(ox.minimize(self.loss, self.task.params, counting, **options).state[0])

@@ -13,7 +13,7 @@ class Iterate(NamedTuple):
     solution: jax.Array
     residual: jax.Array
     direction: jax.Array
-    is_convex: jax.Array  # If false, `direction` is one without positive curvature.
+    is_convex: jax.Array  # If false, the last step met curvature that was not positive.
     products: jax.Array
 
 
@@ -36,12 +36,17 @@ def truncated_cg(
         image = product(it.direction)
         curvature, squared = dot(it.direction, image), dot(it.residual, it.residual)
         is_convex = (curvature > 0) & jnp.isfinite(curvature)
-        step = squared / curvature
+        # Against negative curvature, the step goes as far as if it were positive.
+        step = jnp.nan_to_num(squared / jnp.abs(curvature), posinf=0)
         residual = it.residual - step * image
         direction = residual + dot(residual, residual) / squared * it.direction
-        vectors = (it.solution + step * it.direction, residual, direction)
-        kept = (jnp.where(is_convex, new, old) for new, old in zip(vectors, it[:3], strict=True))
-        return Iterate._make((*kept, is_convex, it.products + 1))
+        return Iterate(
+            it.solution + step * it.direction,
+            jnp.where(is_convex, residual, it.residual),
+            direction,
+            is_convex,
+            it.products + 1,
+        )
 
     start = Iterate(jnp.zeros_like(rhs), unit, unit, jnp.ones((), bool), jnp.int32(0))
     end = jax.lax.while_loop(goes_on, advance, start)

@@ -16,8 +16,6 @@ from optax_ext.curvature.tall import column_order, normal_matrix
 from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
 from optax_ext.vectors import divide, norm, unflatten
 
-DEFAULT_MAX_SIZE = 16_384
-
 
 class RightHandSide(NamedTuple):
     """`b = Jᵀ residual + rest`, with `total` for `b` itself where it is already known.
@@ -53,7 +51,7 @@ def damped_system(
         raise ValueError(
             f"{residuals:,} residuals and {weights:,} weights with scaling={scaling!r} need a "
             f"{side:,} × {side:,} matrix, and `max_size` is {max_size:,}. Use smaller batches, a "
-            "smaller model or `optax.lbfgs()`, or raise `max_size` if there is memory for it."
+            "smaller model or `ox.lbfgs()`, or raise `max_size` if there is memory for it."
         )
     return _tall_system(linear, l2, scaling) if is_tall else _wide_system(linear, l2, max_size)
 
@@ -126,7 +124,7 @@ def _check_plain_columns(terms: list[list[Block]], max_size: int) -> None:
         raise ValueError(
             f"The weights outside dense layers need a Jacobian of {entries:,} entries, and "
             f"`max_size`={max_size:,} allows {4 * max_size**2:,}. Use smaller batches or "
-            "`optax.lbfgs()`, or raise `max_size` if there is memory for it."
+            "`ox.lbfgs()`, or raise `max_size` if there is memory for it."
         )
 
 

@@ -38,7 +38,7 @@ class LeastSquares:
         """The mean squared residual of each term, before its weight and without `l2`."""
         return {key: term.mean_square(params) for key, term in self.bind(batch, context).items()}
 
-    def bind(self, batch: PyTree, context: PyTree) -> dict[str, Term]:
+    def bind(self, batch: PyTree = None, context: PyTree = None) -> dict[str, Term]:
         """Pairs each function with its examples and its weight."""
         if not isinstance(self.functions, dict):
             term = _term(self.functions, "The residual function", batch, "batch", context, 1.0)

@@ -1,7 +1,6 @@
 """The Levenberg-Marquardt method."""
 
 import dataclasses
-import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -13,14 +12,14 @@ from optax_ext.checks import (
     Scalar,
     check_choice,
     check_positive,
-    checked_count,
-    checked_weights,
+    checked_max_size,
 )
 from optax_ext.curvature.linearization import Linearization
 from optax_ext.curvature.model import Model, without_frozen
-from optax_ext.curvature.systems import DEFAULT_MAX_SIZE, RightHandSide, damped_system
+from optax_ext.curvature.systems import RightHandSide, damped_system
+from optax_ext.link import Inputs, Link
+from optax_ext.objectives.bound import BoundLoss, bind
 from optax_ext.objectives.least_squares import LeastSquares
-from optax_ext.protocol import as_transformation, check_not_masked
 from optax_ext.second_order.damping import Damping, Outcome, damping_limits
 from optax_ext.vectors import all_finite, norm, unflatten, working_dtype
 
@@ -80,10 +79,8 @@ def levenberg_marquardt(
     check_positive("initial_damping", initial_damping)
     check_choice("scaling", scaling, ("identity", "marquardt"))
     check_choice("jacobian", jacobian, ("auto", "forward", "reverse"))
-    max_size = DEFAULT_MAX_SIZE if max_size is None else checked_count("max_size", max_size)
-    return as_transformation(
-        _LevenbergMarquardt(initial_damping, geodesic, scaling, jacobian, int(max_size))
-    )
+    size = checked_max_size(max_size)
+    return _LevenbergMarquardt(initial_damping, geodesic, scaling, jacobian, size).transformation()
 
 
 class _Search(NamedTuple):
@@ -95,16 +92,15 @@ class _Search(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _LevenbergMarquardt:
+class _LevenbergMarquardt(Link):
     initial_damping: Scalar
     geodesic: bool = jax.tree.static()
     scaling: str = jax.tree.static()
     jacobian: str = jax.tree.static()
     max_size: int = jax.tree.static()
 
-    def init(self, params: PyTree) -> LevenbergMarquardtState:
-        check_not_masked(params)
-        dtype = working_dtype(checked_weights(params))
+    def start(self, params: PyTree) -> LevenbergMarquardtState:
+        dtype = working_dtype(params)
         return LevenbergMarquardtState(
             damping=jnp.zeros((), dtype),
             accepted=jnp.ones((), bool),
@@ -112,51 +108,28 @@ class _LevenbergMarquardt:
             evaluations=jnp.zeros((), jnp.int32),
         )
 
-    def update(
-        self,
-        updates: PyTree,
-        state: LevenbergMarquardtState,
-        params: PyTree = None,
-        *,
-        value_fn: Any = None,
-        grad: PyTree = None,
-        batch: PyTree = None,
-        context: PyTree = None,
-        **_: Any,
-    ) -> tuple[PyTree, LevenbergMarquardtState]:
+    def bind(self, value_fn: Any, keywords: dict[str, Any]) -> BoundLoss:
         if not isinstance(value_fn, LeastSquares):
             raise TypeError(
                 f"Levenberg-Marquardt needs residuals, but `value_fn` is {value_fn!r}. Build "
                 "`loss = ox.least_squares(lambda params, example: prediction - target)` and pass "
                 "`value_fn=loss` itself: `jax.jit(loss)` or a lambda around it hides the residuals."
             )
-        # The very same arrays mean that no earlier link has shaped the gradient.
-        is_gradient = list(map(id, jax.tree.leaves(updates))) == list(
-            map(id, jax.tree.leaves(grad))
-        )
-        params, updates = checked_weights(params), checked_weights(updates)
-        return self._step(updates, state, params, value_fn, batch, context, is_gradient)
+        return bind(value_fn, keywords)
 
-    @functools.partial(jax.jit, static_argnames="is_gradient")
     @jax.default_matmul_precision("highest")
-    def _step(
-        self,
-        updates: PyTree,
-        state: LevenbergMarquardtState,
-        params: PyTree,
-        loss: LeastSquares,
-        batch: PyTree,
-        context: PyTree,
-        is_gradient: bool,
+    def apply(
+        self, inputs: Inputs, state: LevenbergMarquardtState
     ) -> tuple[PyTree, LevenbergMarquardtState]:
-        terms = list(loss.bind(batch, context).values())
-        linear = Linearization(
-            terms if is_gradient else without_frozen(terms, updates), params, self.jacobian
-        )
+        loss, params, updates = inputs.loss.function, inputs.params, inputs.updates
+        terms = list(loss.bind(**inputs.loss.keywords).values())
+        if not inputs.is_gradient:
+            terms = without_frozen(terms, updates)
+        linear = Linearization(terms, params, self.jacobian)
         l2 = None if loss.l2 is None else jnp.asarray(loss.l2, linear.dtype)
         system = damped_system(linear, 0.0 if l2 is None else l2, self.scaling, self.max_size)
         model = Model(linear, system, l2)
-        rhs = model.gradient(updates) if is_gradient else model.project(updates)
+        rhs = model.gradient(updates) if inputs.is_gradient else model.project(updates)
         step, state = self._search(model, rhs, state.damping)
         return unflatten(step, params), state
 

@@ -78,7 +78,8 @@ def _timed_run(
     options: dict[str, Any],
 ) -> Entry:
     started = time.perf_counter()
-    minimize(loss, params, optimizer, **{**options, "max_steps": 0})
+    # One real step, because XLA prepares some kernels only when they first run.
+    minimize(loss, params, optimizer, **{**options, "max_steps": 1})
     compiled = time.perf_counter()
 
     marks: dict[int, float] = {}

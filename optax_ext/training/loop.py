@@ -11,7 +11,7 @@ from optax_ext.training.log import Log, is_kept
 from optax_ext.training.problem import Problem
 from optax_ext.training.result import History, Result, Status
 from optax_ext.training.sampling import CHEAP_STEPS
-from optax_ext.training.states import acceptance, stored_value_and_grad
+from optax_ext.training.states import acceptance, has_costly_steps, stored_value_and_grad
 from optax_ext.training.stopping import RUNNING, EarlyStopping, Point, Progress, first_of
 from optax_ext.vectors import all_finite
 
@@ -121,13 +121,10 @@ def _steps(problem: Problem, run: Run) -> tuple[Point, PyTree, Log]:
     """The steps of one round."""
     sampler, first = problem.sampler, run.point.step
     if sampler is None:
-        is_costly = acceptance(run.state) is not None or problem.validation is not None
-        length = 1 if is_costly else CHEAP_STEPS
+        length = _full_batch_round(problem, run.state)
     else:
-        length, batches = (
-            sampler.round_length(problem.batch),
-            sampler.batches(problem.batch, run.rounds),
-        )
+        length = sampler.round_length(problem.batch)
+        batches = sampler.batches(problem.batch, run.rounds)
     last = first + jnp.minimum(length, problem.max_steps - first)
 
     def full_batch_step(point: Point, state: PyTree) -> tuple[Point, PyTree]:
@@ -144,9 +141,13 @@ def _steps(problem: Problem, run: Run) -> tuple[Point, PyTree, Log]:
         return Point(params, estimate.astype(value.dtype), None, point.step + 1), state
 
     def goes_on(carry: tuple[Point, PyTree, Log]) -> jax.Array:
-        point = carry[0]
-        is_short = True if sampler is not None else point.value > problem.target
-        return (point.step < last) & is_short
+        point, state, _ = carry
+        may_go_on = point.step < last
+        if sampler is None:
+            may_go_on &= point.value > problem.target
+            if (accepted := acceptance(state)) is not None:
+                may_go_on &= accepted | (point.step == first)
+        return may_go_on
 
     def logged_step(carry: tuple[Point, PyTree, Log]) -> tuple[Point, PyTree, Log]:
         point, state = (full_batch_step if sampler is None else sampled_step)(*carry[:2])
@@ -156,6 +157,15 @@ def _steps(problem: Problem, run: Run) -> tuple[Point, PyTree, Log]:
     if isinstance(length, int) and length == 1:
         return logged_step(carry)
     return jax.lax.while_loop(goes_on, logged_step, carry)
+
+
+def _full_batch_round(problem: Problem, state: PyTree) -> int | jax.Array:
+    if has_costly_steps(state) or problem.validation is not None:
+        return 1
+    if acceptance(state) is None:
+        return CHEAP_STEPS
+    # Such a method shows by a failed step when it is done, unless a tolerance is to stop it sooner.
+    return jnp.where(problem.tolerance > 0, 1, CHEAP_STEPS)
 
 
 def _logged(problem: Problem, log: Log, point: Point) -> Log:

@@ -19,6 +19,7 @@ from optax_ext.objectives.least_squares import LeastSquares
 from optax_ext.objectives.plain import Objective, as_objective
 from optax_ext.protocol import as_pytree, optimizer_as_pytree
 from optax_ext.second_order.levenberg_marquardt import levenberg_marquardt
+from optax_ext.second_order.methods import lbfgs
 from optax_ext.training import loop
 from optax_ext.training.log import trimmed
 from optax_ext.training.problem import Problem
@@ -27,7 +28,6 @@ from optax_ext.training.result import History, Result, Status
 from optax_ext.training.sampling import Resampled, make_sampler
 
 _NOISY_TOLERANCE = 1e-4
-_LBFGS = optax.lbfgs()
 
 
 def minimize(
@@ -120,7 +120,7 @@ def minimize(
 def _choose_optimizer(loss: Objective) -> tuple[str, optax.GradientTransformation]:
     if isinstance(loss, LeastSquares):
         return "levenberg_marquardt", levenberg_marquardt()
-    return "lbfgs", _LBFGS
+    return "lbfgs", lbfgs()
 
 
 def _number(value: Scalar) -> Scalar:

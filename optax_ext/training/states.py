@@ -6,6 +6,7 @@ import jax
 import optax
 
 from optax_ext.checks import PyTree
+from optax_ext.line_search.line import last_search
 from optax_ext.second_order.levenberg_marquardt import LevenbergMarquardtState
 
 
@@ -17,16 +18,19 @@ def acceptance(state: PyTree) -> jax.Array | None:
 
 def stored_value_and_grad(state: PyTree) -> tuple[jax.Array, PyTree] | None:
     """The loss and gradient at the new weights, if a line search ends the chain and has them."""
-    while type(state) is tuple and state:
-        state = state[-1]
-    if hasattr(state, "value") and getattr(state, "grad", None) is not None:
-        return state.value, state.grad
+    search = last_search(state)
+    if hasattr(search, "value") and getattr(search, "grad", None) is not None:
+        return search.value, search.grad
     return None
+
+
+def has_costly_steps(state: PyTree) -> bool:
+    return bool(_records(state, lambda node: isinstance(node, LevenbergMarquardtState)))
 
 
 def default_patience(state: PyTree) -> int:
     """How many steps a method may need to get past a rise of the validation loss."""
-    if _records(state, lambda node: isinstance(node, LevenbergMarquardtState)):
+    if has_costly_steps(state):
         return 6
     has_search = acceptance(state) is not None or stored_value_and_grad(state) is not None
     return 50 if has_search else 500

@@ -1,0 +1,1 @@
+"""Rules that use only gradients, and at most the loss."""

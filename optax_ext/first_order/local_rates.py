@@ -1,0 +1,162 @@
+"""Gradient descent with a rate for each weight, which grows while the gradient keeps its sign.
+
+`min_step_size` and `max_step_size` bound the rates; by default at 1e-6 and 1e3 times the learning
+rate. A schedule multiplies the rates as they adapt.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ext.checks import Scalar, check_range, checked_count
+from optax_ext.first_order.rates import Step, adapted, no_sign, per_weight, sign
+from optax_ext.first_order.rule import Rate, rule
+from optax_ext.vectors import divide
+
+_Result = tuple[jax.Array, jax.Array, Any]
+
+
+@rule
+def scale_by_sign_streak(
+    learning_rate: Rate,
+    patience: int = 2,
+    eta_minus: Scalar = 0.5,
+    eta_plus: Scalar = 1.05,
+    min_step_size: Scalar | None = None,
+    max_step_size: Scalar | None = None,
+) -> optax.GradientTransformation:
+    """The step of `sign_streak`, pointing uphill."""
+    check_range("patience", patience, 1, 100, "[]")  # A streak is counted in one byte.
+    length = jnp.asarray(checked_count("patience", patience), jnp.int8)
+
+    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, memory: Any) -> _Result:
+        old_sign, streak = memory  # The streak counts agreements up, and flips down.
+        agreement = sign(g) * old_sign
+        streak = jnp.clip(jnp.where(streak * agreement > 0, streak, 0) + agreement, -length, length)
+        verdict = jnp.where(jnp.abs(streak) == length, streak, 0)
+        gain = step.bounded(adapted(gain, verdict, eta_plus, eta_minus))
+        return step.rate * gain * g, gain, (sign(g), streak)
+
+    def empty(leaf: jax.Array) -> Any:
+        return no_sign(leaf), no_sign(leaf)
+
+    return per_weight(leaf_rule, empty, learning_rate, min_step_size, max_step_size)
+
+
+@rule
+def sign_streak(
+    learning_rate: Rate,
+    patience: int = 2,
+    eta_minus: Scalar = 0.5,
+    eta_plus: Scalar = 1.05,
+    min_step_size: Scalar | None = None,
+    max_step_size: Scalar | None = None,
+) -> optax.GradientTransformation:
+    """`w −= rate · g`, with a rate per weight that follows streaks of signs.
+
+    A rate is multiplied by `eta_plus` while the last `patience` comparisons all kept the sign, and
+    by `eta_minus` while they all flipped it. A zero gradient ends a streak.
+    """
+    return optax.chain(
+        scale_by_sign_streak(
+            learning_rate, patience, eta_minus, eta_plus, min_step_size, max_step_size
+        ),
+        optax.scale(-1),
+    )
+
+
+@rule
+def scale_by_delta_bar_delta(
+    learning_rate: Rate,
+    kappa: Scalar | None = None,
+    phi: Scalar = 0.2,
+    theta: Scalar = 0.7,
+    min_step_size: Scalar | None = None,
+    max_step_size: Scalar | None = None,
+) -> optax.GradientTransformation:
+    """The step of `delta_bar_delta`, pointing uphill."""
+
+    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, average: jax.Array) -> _Result:
+        agreement = sign(g) * sign(average)
+        raised = gain + (0.1 if kappa is None else divide(jnp.asarray(kappa), step.rate))
+        gain = step.bounded(jnp.where(agreement > 0, raised, adapted(gain, agreement, 1, 1 - phi)))
+        return step.rate * gain * g, gain, theta * average + (1 - theta) * g
+
+    return per_weight(leaf_rule, jnp.zeros_like, learning_rate, min_step_size, max_step_size)
+
+
+@rule
+def delta_bar_delta(
+    learning_rate: Rate,
+    kappa: Scalar | None = None,
+    phi: Scalar = 0.2,
+    theta: Scalar = 0.7,
+    min_step_size: Scalar | None = None,
+    max_step_size: Scalar | None = None,
+) -> optax.GradientTransformation:
+    """`w −= rate · g`, with a rate per weight that grows by sums and shrinks by factors.
+
+    `g` is compared with the moving average, of decay `theta`, of earlier gradients. The same sign
+    adds `kappa` to the rate (by default a tenth of the learning rate), and the opposite sign
+    multiplies it by `1 − phi`.
+
+    References:
+        Jacobs, Increased rates of convergence through learning rate adaptation, 1988.
+    """
+    return optax.chain(
+        scale_by_delta_bar_delta(learning_rate, kappa, phi, theta, min_step_size, max_step_size),
+        optax.scale(-1),
+    )
+
+
+@rule
+def scale_by_super_sab(
+    learning_rate: Rate,
+    momentum: Scalar = 0.9,
+    eta_minus: Scalar = 0.5,
+    eta_plus: Scalar = 1.05,
+    min_step_size: Scalar | None = None,
+    max_step_size: Scalar | None = None,
+) -> optax.GradientTransformation:
+    """The step of `super_sab`, pointing uphill."""
+
+    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, memory: Any) -> _Result:
+        old_sign, old_velocity = memory
+        agreement = sign(g) * old_sign
+        gain = step.bounded(adapted(gain, agreement, eta_plus, eta_minus))
+        velocity = momentum * old_velocity + step.rate * gain * g
+        flips = agreement < 0
+        memory = jnp.where(flips, 0, sign(g)), jnp.where(flips, 0, velocity)
+        return jnp.where(flips, -old_velocity, velocity), gain, memory
+
+    def empty(leaf: jax.Array) -> Any:
+        return no_sign(leaf), jnp.zeros_like(leaf)
+
+    return per_weight(leaf_rule, empty, learning_rate, min_step_size, max_step_size)
+
+
+@rule
+def super_sab(
+    learning_rate: Rate,
+    momentum: Scalar = 0.9,
+    eta_minus: Scalar = 0.5,
+    eta_plus: Scalar = 1.05,
+    min_step_size: Scalar | None = None,
+    max_step_size: Scalar | None = None,
+) -> optax.GradientTransformation:
+    """Momentum with a rate per weight, multiplied by `eta_plus` while the sign holds.
+
+    A flip undoes that weight's last step, multiplies its rate by `eta_minus`, clears its momentum
+    and skips the next comparison.
+
+    References:
+        Tollenaere, SuperSAB: fast adaptive back propagation with good scaling properties, 1990.
+    """
+    return optax.chain(
+        scale_by_super_sab(
+            learning_rate, momentum, eta_minus, eta_plus, min_step_size, max_step_size
+        ),
+        optax.scale(-1),
+    )

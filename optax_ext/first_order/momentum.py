@@ -1,0 +1,117 @@
+"""Momentum, plain and with a look-ahead."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from itertools import starmap
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ext.checks import PyTree, Scalar, check_non_negative, check_positive, check_range
+from optax_ext.curvature.derivatives import value_and_grad
+from optax_ext.first_order.rule import Rate, checked, rate_at, rule, widened
+from optax_ext.link import Inputs, Link
+from optax_ext.protocol import as_pytree
+from optax_ext.vectors import divide, dot, flatten, norm
+
+
+@rule
+def momentum(learning_rate: Rate, momentum: Scalar = 0.9) -> optax.GradientTransformation:
+    """`v = γ v + η g`, `w −= v`.
+
+    The rate η is inside the sum, so under a schedule this differs from `optax.sgd(η, γ)`. The form
+    `v = γ v + (1 − γ) g` is `optax.ema(γ, debias=False)`.
+
+    References:
+        Polyak, Some methods of speeding up the convergence of iteration methods, 1964.
+    """
+    return optax.chain(optax.scale_by_learning_rate(learning_rate), optax.trace(momentum))
+
+
+@checked
+def nesterov(
+    learning_rate: Rate,
+    momentum: Scalar = 0.9,
+    points: Sequence[float] = (1.0,),
+    weights: Sequence[float] | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`v = γ v + η Σ c_k ∇f(w − f_k γ v)`, `w −= v`: momentum with gradients taken ahead.
+
+    `update` needs `params` and `value_fn`. What earlier links do to the gradient at `w`, such as
+    scaling it down or freezing a leaf, is done to the gradient ahead as well.
+
+    Args:
+        learning_rate: η, a number or a schedule.
+        momentum: γ.
+        points: The shares `f_k` of the coming momentum step at which to look. Several smooth a
+            noisy loss: try `(1/3, 2/3, 1)`, `(1/4, 1/2, 3/4, 1)`, or `(1/2, 3/4, 1)` with
+            `weights=(1, 2, 4)`.
+        weights: The `c_k`, which are scaled to sum to one. Equal by default.
+
+    References:
+        Sutskever, Martens, Dahl and Hinton, On the importance of initialization and momentum in
+        deep learning, 2013.
+    """
+    if np.ndim(points) != 1 or not len(points):
+        raise ValueError(f"`points` must list at least one number, such as (1.0,), not {points}.")
+    weights = [1.0] * len(points) if weights is None else weights
+    if np.shape(weights) != np.shape(points):
+        raise ValueError(f"`weights` needs a number for each of the {len(points)} `points`.")
+    for point, weight in zip(points, weights, strict=True):
+        check_range("points", point, -np.inf, np.inf, "()")
+        check_non_negative("weights", weight)
+    check_positive("sum(weights)", sum(weights))
+    looks = tuple((float(f), float(c / sum(weights))) for f, c in zip(points, weights, strict=True))
+    rate = as_pytree(learning_rate) if callable(learning_rate) else learning_rate
+    return _Nesterov(rate, momentum, looks).transformation()
+
+
+class NesterovState(NamedTuple):
+    count: jax.Array
+    velocity: PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Nesterov(Link):
+    learning_rate: Rate
+    momentum: Scalar
+    looks: tuple[tuple[float, float], ...] = jax.tree.static()
+
+    def start(self, params: PyTree) -> NesterovState:
+        return NesterovState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(widened(params)))
+
+    def apply(self, inputs: Inputs, state: NesterovState) -> tuple[PyTree, NesterovState]:
+        coasting = optax.tree.scale(self.momentum, state.velocity)
+
+        def weighted_gradient(share: float, weight: float) -> PyTree:
+            ahead = optax.apply_updates(inputs.params, optax.tree.scale(-share, coasting))
+            return optax.tree.scale(weight, widened(value_and_grad(inputs.loss, ahead)[1]))
+
+        gradient = functools.reduce(optax.tree.add, starmap(weighted_gradient, self.looks))
+        if not inputs.is_gradient:
+            gradient = _shaped_alike(gradient, inputs.completed())
+        rate = rate_at(self.learning_rate, state.count)
+        velocity = optax.tree.cast_like(
+            optax.tree.add_scale(coasting, rate, gradient), state.velocity
+        )
+        updates = optax.tree.cast_like(optax.tree.scale(-1, velocity), inputs.params)
+        return updates, NesterovState(optax.safe_increment(state.count), velocity)
+
+
+def _shaped_alike(ahead: PyTree, inputs: Inputs) -> PyTree:
+    """Reads the updates as a multiple of the gradient plus a rest, and puts `ahead` in its place."""
+    updates, grad = widened(inputs.updates), widened(inputs.grad)
+    is_unshaped = jnp.all(flatten(updates) == flatten(grad))
+    free = jax.tree.map(lambda is_free: is_free | is_unshaped, inputs.free_leaves())
+    grad, ahead = (
+        jax.tree.map(lambda f, leaf: jnp.where(f, leaf, 0), free, g) for g in (grad, ahead)
+    )
+    length = norm(flatten(grad))
+    along = dot(flatten(updates), divide(flatten(grad), length))
+    multiple = jnp.where(is_unshaped, 1, divide(along, length))
+    return jax.tree.map(lambda u, g, a: u - multiple * g + multiple * a, updates, grad, ahead)

@@ -1,0 +1,112 @@
+"""What makes a plain Optax factory one of ours: checked arguments, compiled steps, float32 state."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeAlias
+
+import jax
+import optax
+from jax.tree_util import Partial
+
+from optax_ext.checks import PyTree, Scalar, check_range, real_arrays
+from optax_ext.vectors import working_dtype
+
+Arguments = ParamSpec("Arguments")
+Rate: TypeAlias = Scalar | optax.Schedule
+
+_NON_NEGATIVE, _POSITIVE = (0, math.inf, "[)"), (0, math.inf, "()")
+_DECAY, _SHRINKING, _GROWING = (0, 1, "[)"), (0, 1, "(]"), (1, math.inf, "[)")
+
+# An argument's name means the same in every rule.
+_RANGES: dict[str, tuple[float, float, str]] = {
+    **dict.fromkeys(["learning_rate", "eps", "eps_root", "kappa", "tolerated_rise"], _NON_NEGATIVE),
+    **dict.fromkeys(["initial_accumulator_value", "initial_rms", "initial_scale"], _NON_NEGATIVE),
+    **dict.fromkeys(["momentum", "decay", "rho", "b1", "b2", "phi", "theta"], _DECAY),
+    **dict.fromkeys(["min_step_size", "max_step_size", "power"], _POSITIVE),
+    "eta_minus": _SHRINKING,
+    "eta_plus": _GROWING,
+    "p": (0, math.inf, "(]"),
+}
+
+
+def checked(factory: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
+    """The same factory, which first checks that each number is in the range for its name."""
+
+    @functools.wraps(factory)
+    def build(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
+        signature = inspect.signature(factory)
+        for name, value in signature.bind(*arguments, **keywords).arguments.items():
+            is_schedule = name == "learning_rate" and callable(value)
+            is_left_out = value is None and signature.parameters[name].default is None
+            if name in _RANGES and not is_schedule and not is_left_out:
+                check_range(name, value, *_RANGES[name])
+        return factory(*arguments, **keywords)
+
+    return build
+
+
+def rule(
+    factory: Callable[Arguments, optax.GradientTransformation],
+) -> Callable[Arguments, optax.GradientTransformationExtraArgs]:
+    """The factory, `checked`, with an `update` that is compiled and works in at least float32."""
+
+    @functools.wraps(factory)
+    def build(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
+        checked(factory)(*arguments, **keywords)
+        leaves, structure = jax.tree.flatten((arguments, keywords))
+        arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
+        others = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+        call = _Call(arrays, others, structure, factory)
+        return optax.GradientTransformationExtraArgs(Partial(_init, call), Partial(_update, call))
+
+    return build
+
+
+def rate_at(learning_rate: Rate, count: jax.Array) -> Any:
+    return learning_rate(count) if callable(learning_rate) else learning_rate
+
+
+def widened(tree: PyTree) -> PyTree:
+    """Each leaf in at least float32."""
+    return jax.tree.map(lambda leaf: leaf.astype(working_dtype(leaf)), tree)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A call of a factory as a pytree, so that equal calls share their compiled code."""
+
+    arrays: list[jax.Array | None]
+    others: tuple[Any, ...] = jax.tree.static()
+    structure: Any = jax.tree.static()
+    factory: Callable[..., optax.GradientTransformation] = jax.tree.static()
+
+    def build(self) -> optax.GradientTransformationExtraArgs:
+        pairs = zip(self.arrays, self.others, strict=True)
+        arguments, keywords = self.structure.unflatten(o if a is None else a for a, o in pairs)
+        return optax.with_extra_args_support(self.factory(*arguments, **keywords))
+
+
+def _init(call: _Call, params: PyTree) -> PyTree:
+    return call.build().init(widened(real_arrays(params)))
+
+
+def _update(
+    call: _Call,
+    updates: PyTree,
+    state: PyTree,
+    params: PyTree = None,
+    *,
+    value: Any = None,
+    **_: Any,
+) -> tuple[PyTree, PyTree]:
+    return _apply(call, real_arrays(updates), state, real_arrays(value))
+
+
+@jax.jit
+def _apply(call: _Call, updates: PyTree, state: PyTree, value: Any) -> tuple[PyTree, PyTree]:
+    new_updates, new_state = call.build().update(widened(updates), state, value=value)
+    return optax.tree.cast_like((new_updates, new_state), (updates, state))

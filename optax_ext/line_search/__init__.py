@@ -1,0 +1,1 @@
+"""Links that choose how far to go along a direction."""

@@ -1,0 +1,118 @@
+"""Newton directions, from the whole Hessian or from its products with vectors."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ext.checks import check_dense_size, checked_count, checked_max_size
+from optax_ext.curvature.derivatives import hessian_product
+from optax_ext.curvature.krylov import truncated_cg
+from optax_ext.second_order.direction import Direction, Move
+from optax_ext.vectors import all_finite, divide, norm
+
+# All columns at once would hold as many copies of the activations as there are weights.
+_COLUMNS_AT_ONCE = 32
+
+
+def scale_by_newton(max_size: int | None = None) -> optax.GradientTransformationExtraArgs:
+    """Multiplies the updates by the inverse of the Hessian of `value_fn`.
+
+    Where the Hessian is not positive definite, its eigenvalues are replaced by their sizes, and the
+    direction gets a part along the most negative one, which leads off a saddle or a maximum.
+
+    Args:
+        max_size: The most weights to accept; 16,384 by default.
+
+    References:
+        Nocedal and Wright, Numerical Optimization, 2006, section 3.4.
+    """
+    return _Newton(checked_max_size(max_size)).transformation()
+
+
+def scale_by_newton_cg(max_products: int = 250) -> optax.GradientTransformationExtraArgs:
+    """Solves Newton's system roughly, by conjugate gradients on Hessian-vector products.
+
+    It stops at negative curvature, and solves more exactly the further the gradient has fallen.
+
+    Args:
+        max_products: The most products in one step.
+
+    References:
+        Nocedal and Wright, Numerical Optimization, 2006, section 7.1.
+    """
+    return _NewtonCG(checked_count("max_products", max_products)).transformation()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Newton(Direction):
+    max_size: int = jax.tree.static()
+
+    def empty_memory(self, weights: jax.Array) -> None:
+        check_dense_size(weights, self.max_size, instead="`ox.newton_cg()`")
+
+    @jax.default_matmul_precision("highest")
+    def direction(self, move: Move, memory: None) -> tuple[jax.Array, None]:
+        product, rhs = _free_product(move), move.updates
+        hessian = jax.lax.map(
+            lambda index: product(jax.nn.one_hot(index, rhs.size, dtype=rhs.dtype)),
+            jnp.arange(rhs.size),
+            batch_size=_COLUMNS_AT_ONCE,
+        )
+        # In units that give a diagonal of ones, the rounding of large entries spares small ones.
+        diagonal = jnp.abs(jnp.diagonal(hessian))
+        largest = jnp.max(jnp.abs(hessian))
+        units = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, largest))
+        hessian = units[:, None] * hessian * units
+
+        # The shift keeps rounding from making a huge step where the Hessian is singular.
+        shifted = hessian + 4 * jnp.finfo(rhs.dtype).eps * jnp.eye(rhs.size, dtype=rhs.dtype)
+        convex = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(shifted), units * rhs)
+        direction = units * jax.lax.cond(
+            all_finite(convex) | ~all_finite(hessian),
+            lambda: convex,
+            lambda: _solve_indefinite(hessian, units * rhs, 1 / norm(units)),
+        )
+        return move.or_steepest(direction, all_finite(direction) & ~move.has_failed), None
+
+
+def _solve_indefinite(hessian: jax.Array, rhs: jax.Array, unit_length: jax.Array) -> jax.Array:
+    values, vectors = jnp.linalg.eigh(hessian)
+    rounding = jnp.finfo(rhs.dtype).eps ** 0.5 * jnp.max(jnp.abs(values))
+    shares = (rhs @ vectors) / jnp.maximum(jnp.abs(values), rounding)
+    # On a ridge the gradient has no part along the way down, so the direction is given one.
+    least = jnp.where(jnp.any(shares != 0), 0.1 * norm(shares), unit_length)
+    escape = jnp.copysign(jnp.maximum(jnp.abs(shares[0]), least), shares[0])
+    return vectors @ shares.at[0].set(jnp.where(values[0] < -rounding, escape, shares[0]))
+
+
+class NewtonCGMemory(NamedTuple):
+    largest_gradient: jax.Array
+    products: jax.Array  # In the last step.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _NewtonCG(Direction):
+    max_products: int
+
+    def empty_memory(self, weights: jax.Array) -> NewtonCGMemory:
+        return NewtonCGMemory(jnp.zeros((), weights.dtype), jnp.int32(0))
+
+    def direction(self, move: Move, memory: NewtonCGMemory) -> tuple[jax.Array, NewtonCGMemory]:
+        length = norm(move.updates)
+        largest = jnp.maximum(length, memory.largest_gradient)
+        tolerance = jnp.minimum(0.5, jnp.sqrt(divide(length, largest)))
+        end = truncated_cg(_free_product(move), move.updates, tolerance, self.max_products)
+        is_usable = jnp.any(end.solution != 0) & all_finite(end.solution) & ~move.has_failed
+        return move.or_steepest(end.solution, is_usable), NewtonCGMemory(largest, end.products)
+
+
+def _free_product(move: Move) -> Callable[[jax.Array], jax.Array]:
+    """Products with the Hessian of the weights that are not frozen."""
+    product = hessian_product(move.inputs.loss, move.inputs.params)
+    return lambda vector: move.free * product(move.free * vector)

@@ -1,0 +1,145 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+from hypothesis import given
+from hypothesis import strategies as st
+
+import optax_ext as ox
+from tests.helpers import ROSENBROCK_START, rosenbrock, train
+
+SEARCHES = {
+    "wolfe": ox.scale_by_wolfe_linesearch(),
+    "brent": ox.scale_by_brent_linesearch(),
+    "moller": ox.scale_by_moller_step(),
+}
+each_search = pytest.mark.parametrize("search", SEARCHES.values(), ids=SEARCHES)
+
+
+def search_once(search, loss, w, direction, **keywords):
+    return search.update(direction, search.init(w), w, value_fn=loss, **keywords)
+
+
+@given(
+    seed=st.integers(0, 2**31),
+    power=st.integers(-6, 6),
+    curv_rtol=st.sampled_from([0.9, 0.1, 0.01]),
+    first=st.sampled_from([None, 1.0]),
+)
+def test_the_accepted_step_meets_the_strong_wolfe_conditions(seed, power, curv_rtol, first, dtype):
+    w, direction = (np.random.default_rng(seed).normal(size=(2, 2)) * [[1], [10.0**power]]).astype(
+        dtype
+    )
+    search = ox.scale_by_wolfe_linesearch(1e-3, curv_rtol, first)
+    step, state = search_once(search, rosenbrock, w, direction)
+    step, slope = np.asarray(step, float), scipy.optimize.rosen_der(w.astype(float))
+    assert state.accepted
+    assert step == pytest.approx(float(state.step_size) * direction, rel=1e-6)
+    assert rosenbrock(w + step) <= rosenbrock(w) + 1e-3 * slope @ step
+    assert abs(scipy.optimize.rosen_der(w + step) @ step) <= curv_rtol * abs(slope @ step)
+    assert state.value == pytest.approx(rosenbrock(w + step), rel=1e-4)
+    assert state.grad == pytest.approx(scipy.optimize.rosen_der(w + step), rel=1e-3, abs=1e-3)
+
+
+def valley(x):
+    return jnp.exp(x) - 3 * x
+
+
+@given(start=st.floats(-20, 20, width=32), power=st.integers(-8, 8), sign=st.sampled_from([-1, 1]))
+def test_brent_finds_the_minimum_on_either_side(start, power, sign, dtype):
+    step, state = search_once(SEARCHES["brent"], valley, start, sign * 10.0**power)
+    accuracy = 4 * np.finfo(dtype).eps ** 0.5 * max(1, abs(start - np.log(3)))
+    assert start + step == pytest.approx(np.log(3), abs=float(accuracy))
+    assert state.evaluations <= 35
+
+
+def test_brent_takes_no_derivatives():
+    def opaque(x):
+        return jax.pure_callback(lambda x: np.abs(x - 2) ** 1.5, x, x)
+
+    step, _ = search_once(SEARCHES["brent"], opaque, 0.0, 1.0)
+    assert step == pytest.approx(2, abs=2e-3)
+
+
+COUNTED = {
+    "wolfe": optax.chain(optax.sgd(1.0), ox.scale_by_wolfe_linesearch(curv_rtol=0.01)),
+    "brent": optax.chain(optax.sgd(1.0), SEARCHES["brent"]),
+    "bfgs": ox.bfgs(),
+    "conjugate_gradient": ox.conjugate_gradient(),
+}
+
+
+@pytest.mark.parametrize("is_given", [True, False], ids=["value given", "value left out"])
+@pytest.mark.parametrize("name", COUNTED)
+def test_reported_evaluations_are_real(name, is_given):
+    calls, optimizer, w = [], COUNTED[name], jnp.array(ROSENBROCK_START)
+
+    def loss(w):
+        jax.debug.callback(lambda _: calls.append(None), w)
+        return rosenbrock(w)
+
+    state = optimizer.init(w)
+    for _ in range(6):
+        value, grad = jax.value_and_grad(rosenbrock)(w)
+        known = {"value": value, "grad": grad} if is_given else {}
+        calls.clear()
+        step, state = optimizer.update(grad, state, w, value_fn=loss, **known)
+        w = jax.block_until_ready(w + step)
+        jax.effects_barrier()
+        assert state[-1].evaluations == len(calls)
+
+
+@each_search
+@pytest.mark.parametrize("rule", [optax.sgd(1e3), optax.adam(0.1)], ids=["sgd", "adam"])
+def test_after_a_rule_of_optax_the_loss_never_rises(search, rule):
+    path, _ = train(rosenbrock, optax.chain(rule, search), ROSENBROCK_START.astype("f"), 40)
+    values = rosenbrock(np.transpose(path))
+    assert np.all(np.diff(values) <= 1e-6 * values[:-1])
+    assert values[-1] < values[1]
+
+
+@each_search
+@pytest.mark.parametrize(
+    ("loss", "direction"),
+    [
+        (lambda x: jnp.where(x == 1, x, jnp.nan), -1.0),
+        (lambda x: jnp.where(x == 1, x, x + 5), -1.0),
+        (jnp.square, np.nan),
+        (jnp.square, 0.0),
+    ],
+    ids=["NaN all around", "misleading slope", "NaN direction", "no direction"],
+)
+def test_a_failed_search_shows_and_does_not_move(search, loss, direction):
+    step, state = search_once(search, loss, 1.0, direction)
+    assert step == 0
+    assert not optax.tree.get(state, "accepted")
+    assert all(np.isfinite(leaf) for leaf in jax.tree.leaves(state))
+
+
+def test_the_gradient_can_be_reused_from_the_state():
+    optimizer, w = ox.bfgs(), jnp.array(ROSENBROCK_START)
+    state, reuse = optimizer.init(w), jax.jit(optax.value_and_grad_from_state(rosenbrock))
+    for _ in range(5):
+        value, grad = reuse(w, state=state)
+        assert grad == pytest.approx(scipy.optimize.rosen_der(np.array(w, float)), rel=1e-4)
+        step, state = optimizer.update(grad, state, w, value=value, grad=grad, value_fn=rosenbrock)
+        w += step
+
+
+def test_keywords_reach_a_loss_that_names_them():
+    def loss(x, centre, kind):
+        return (x - centre) ** 2 if kind == "square" else x
+
+    step, _ = search_once(
+        SEARCHES["brent"], loss, 0.0, 1.0, centre=3.0, kind="square", other=object()
+    )
+    assert step == pytest.approx(3, rel=1e-3)
+
+
+def test_a_search_of_optax_can_stand_in():
+    optimizer = ox.bfgs(linesearch=optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one"))
+    assert ox.minimize(rosenbrock, ROSENBROCK_START, optimizer).params == pytest.approx(
+        [1, 1], abs=1e-4
+    )
