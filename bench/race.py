@@ -12,7 +12,7 @@ from bench.solvers.base import Solver
 from bench.solvers.host_peers import SciPy, TorchLM
 from bench.solvers.ours import Ours
 
-_SECONDS = 15
+_SECONDS = 8
 
 CASES: dict[str, Callable[[int], tasks.Task]] = {
     "sinc": tasks.sinc,

@@ -1,6 +1,7 @@
 """The weights as one flat vector, in a type precise enough for sums and solves."""
 
 import functools
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -65,3 +66,8 @@ def all_finite(tree: PyTree) -> jax.Array:
 def matmul(first: jax.Array, second: jax.Array) -> jax.Array:
     """`@`, without the coarse rounding that accelerators use for float32 by default."""
     return jnp.matmul(first, second, precision="highest")
+
+
+def dot_with_rows(rows: jax.Array, vectors: Iterable[jax.Array]) -> jax.Array:
+    """`vectors @ rows.T`, a vector at a time: on the CPU one product is up to ten times slower."""
+    return jnp.stack([matmul(rows, vector) for vector in vectors])

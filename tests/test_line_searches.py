@@ -26,7 +26,7 @@ def search_once(search, loss, w, direction, **keywords):
     seed=st.integers(0, 2**31),
     power=st.integers(-6, 6),
     curv_rtol=st.sampled_from([0.9, 0.1, 0.01]),
-    first=st.sampled_from([None, 1.0]),
+    first=st.sampled_from([0.0, 1.0]),
 )
 def test_the_accepted_step_meets_the_strong_wolfe_conditions(seed, power, curv_rtol, first, dtype):
     w, direction = (np.random.default_rng(seed).normal(size=(2, 2)) * [[1], [10.0**power]]).astype(

@@ -21,7 +21,10 @@ class Solver(Protocol):
         """Takes the first step from the start, and waits for it."""
 
     def race(self, target: float, seconds: float) -> Finish:
-        """Runs from the start until the loss is at `target`, or `seconds` have passed."""
+        """Runs from the start until the loss is at `target`, or `seconds` have passed.
+
+        With zero seconds it is a warm-up, which takes a few steps and compiles everything.
+        """
 
 
 @dataclasses.dataclass
@@ -55,4 +58,4 @@ class Compiled:
             # Two stretches at least, as the second one compiles again for some solvers.
             if int(taken) < length or (elapsed > seconds and steps > 2):
                 return Finish(float(value), steps)
-            length = max(1, min(4 * steps, int(steps * seconds / elapsed / 10)))
+            length = max(1, min(16 * steps, int(steps * seconds / elapsed / 10)))

@@ -40,12 +40,11 @@ class Ours:
         deadline = time.perf_counter() + seconds
 
         def watch(step: int, value: float) -> None:
-            # A warm-up must take a step too: XLA prepares some kernels when they first run.
-            if time.perf_counter() > deadline and value > target and step > 0:
+            if time.perf_counter() > deadline and value > target and seconds > 0:
                 raise _OutOfTimeError(Finish(value, step))
 
         task = self.task
-        options = {"target": target, "max_steps": 10**9, "progress": watch}
+        options = {"target": target, "max_steps": 10**9 if seconds else 2, "progress": watch}
         try:
             result = ox.minimize(
                 self.loss, task.params, self.optimizer, batch=task.batch, **options

@@ -1,13 +1,14 @@
 """A line search for the strong Wolfe conditions."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import PyTree, Scalar, check_positive, check_range, checked_count
+from optax_ext.checks import PyTree, Scalar, check_non_negative, check_range, checked_count
 from optax_ext.line_search.line import Line, LineSearchState, Trial, first_step_size, initial_state
 from optax_ext.link import Inputs, Link
 
@@ -17,7 +18,8 @@ _MAX_GROWTH = 10
 def scale_by_wolfe_linesearch(
     slope_rtol: Scalar = 1e-4,
     curv_rtol: Scalar = 0.9,
-    initial_step_size: Scalar | None = None,
+    min_first_step: Scalar = 0.0,
+    max_first_step: Scalar = math.inf,
     max_evaluations: int = 40,
 ) -> optax.GradientTransformationExtraArgs:
     """Scales the updates `d` by a step size α that meets the strong Wolfe conditions.
@@ -33,8 +35,9 @@ def scale_by_wolfe_linesearch(
     Args:
         slope_rtol: The share of the linear decrease that a step must reach.
         curv_rtol: How much of the slope may be left. Smaller values give a more exact search.
-        initial_step_size: The first trial, such as 1 for Newton-like directions. By default it is
-            the step that would repeat the last decrease, so that the rate before it does not matter.
+        min_first_step: The first trial is the α that would repeat the last decrease, so the rate
+            before the search does not matter; but it is no less than this.
+        max_first_step: And no more than this. For Newton's direction, set both to 1.
         max_evaluations: The most evaluations of the loss and its gradient in one search.
 
     Example:
@@ -50,10 +53,10 @@ def scale_by_wolfe_linesearch(
     """
     check_range("slope_rtol", slope_rtol, 0, 0.5, "()")
     check_range("curv_rtol", curv_rtol, 0, 1, "()")
-    if initial_step_size is not None:
-        check_positive("initial_step_size", initial_step_size)
+    check_non_negative("min_first_step", min_first_step)
+    check_range("max_first_step", max_first_step, 0, math.inf, "(]")
     limit = checked_count("max_evaluations", max_evaluations)
-    return _Wolfe(slope_rtol, curv_rtol, initial_step_size, limit).transformation()
+    return _Wolfe(slope_rtol, curv_rtol, min_first_step, max_first_step, limit).transformation()
 
 
 class _End(NamedTuple):
@@ -77,7 +80,8 @@ class _Search(NamedTuple):
 class _Wolfe(Link):
     slope_rtol: Scalar
     curv_rtol: Scalar
-    initial_step_size: Scalar | None
+    min_first_step: Scalar
+    max_first_step: Scalar
     max_evaluations: int
 
     def start(self, params: PyTree) -> LineSearchState:
@@ -100,11 +104,14 @@ class _Wolfe(Link):
         return line.take(search.best, search.evaluations)
 
     def _first_trial(self, line: Line, state: LineSearchState) -> jax.Array:
-        if self.initial_step_size is not None:
-            return jnp.asarray(self.initial_step_size, line.dtype)
-        repeat = -2 * state.decrease / line.origin.slope
-        afresh = first_step_size(line.direction, line.origin.slope, line.origin.value)
-        return jnp.where((repeat > 0) & jnp.isfinite(repeat), repeat, afresh)
+        origin = line.origin
+        repeat = -2 * state.decrease / origin.slope
+        guess = jax.lax.cond(
+            (repeat > 0) & jnp.isfinite(repeat),
+            lambda: repeat,
+            lambda: first_step_size(line.direction, origin.slope, origin.value),
+        )
+        return jnp.clip(guess, self.min_first_step, self.max_first_step).astype(line.dtype)
 
     def _narrow(self, line: Line, search: _Search) -> _Search:
         best, origin, trial = search.best, line.origin, line.at(search.step_size)

@@ -9,15 +9,20 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import check_dense_size, checked_max_size
-from optax_ext.second_order.direction import Direction, Move
+from optax_ext.second_order.direction import Direction, Move, headroom
 from optax_ext.second_order.inverse_hessian import InverseHessian
-from optax_ext.vectors import all_finite, dot, matmul
+from optax_ext.vectors import all_finite, dot, flatten, matmul
+
+_MOST_HEADROOM = 100
+_FEW_WEIGHTS, _SPREAD = 16, 50
 
 # From `b`, `h` and the number of weights, a member of the family gives `τ` and `φ`.
 Member = Callable[[jax.Array, jax.Array, int], tuple[jax.Array, jax.Array]]
 
 
-def scale_by_bfgs(max_size: int | None = None) -> optax.GradientTransformationExtraArgs:
+def scale_by_bfgs(
+    max_size: int | None = None, *, tuned_start: bool = False
+) -> optax.GradientTransformationExtraArgs:
     """Multiplies the updates by the BFGS estimate `H` of the inverse Hessian.
 
     With the last step `s`, the change `y` of the gradient, and `v = s / y·s − Hy / y·Hy`:
@@ -30,11 +35,15 @@ def scale_by_bfgs(max_size: int | None = None) -> optax.GradientTransformationEx
 
     Args:
         max_size: The most weights to accept; 16,384 by default.
+        tuned_start: Departs from that first `H` where another is better. For many weights it is up
+            to 100 times larger, and the direction then needs a search that finds its own first
+            trial. For up to 16 weights that differ more than 50-fold in size, as those of a
+            formula with units do, it is a multiple of their squares.
 
     References:
         Nocedal and Wright, Numerical Optimization, 2006, section 6.1.
     """
-    return _Broyden(_bfgs, checked_max_size(max_size)).transformation()
+    return _Broyden(tuned_start, _bfgs, checked_max_size(max_size)).transformation()
 
 
 def scale_by_ssbfgs(max_size: int | None = None) -> optax.GradientTransformationExtraArgs:
@@ -43,7 +52,7 @@ def scale_by_ssbfgs(max_size: int | None = None) -> optax.GradientTransformation
     References:
         Al-Baali, Numerical experience with a class of self-scaling quasi-Newton algorithms, 1998.
     """
-    return _Broyden(_ssbfgs, checked_max_size(max_size)).transformation()
+    return _Broyden(False, _ssbfgs, checked_max_size(max_size)).transformation()
 
 
 def scale_by_ssbroyden(max_size: int | None = None) -> optax.GradientTransformationExtraArgs:
@@ -53,7 +62,7 @@ def scale_by_ssbroyden(max_size: int | None = None) -> optax.GradientTransformat
         Urbán, Stefanou and Pons, Unveiling the optimization process of physics informed neural
         networks, 2025.
     """
-    return _Broyden(_ssbroyden, checked_max_size(max_size)).transformation()
+    return _Broyden(False, _ssbroyden, checked_max_size(max_size)).transformation()
 
 
 def _bfgs(b: jax.Array, h: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
@@ -78,9 +87,15 @@ def _ssbroyden(b: jax.Array, h: jax.Array, size: int) -> tuple[jax.Array, jax.Ar
     return optax.tree.where(is_defined, (tau, (1 - theta) / sigma), _ssbfgs(b, h, size))
 
 
+def _relative_metric(weights: jax.Array) -> jax.Array:
+    squares = (weights / jnp.max(jnp.abs(weights))) ** 2
+    return jnp.where(squares > 0, squares, 1)
+
+
 class BroydenMemory(NamedTuple):
     inverse_hessian: InverseHessian
-    is_scaled: jax.Array  # False while `H` is the bare identity.
+    is_scaled: jax.Array  # False while `H` is a bare diagonal.
+    is_relative: jax.Array  # Whether `H` started from the squared weights, not the identity.
     last_energy: jax.Array  # `g·Hg` of the last direction.
 
 
@@ -88,18 +103,24 @@ class BroydenMemory(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Broyden(Direction):
     needs_loss = False
+    tuned_start: bool = jax.tree.static()
     member: Member = jax.tree.static()
     max_size: int = jax.tree.static()
 
     def empty_memory(self, weights: jax.Array) -> BroydenMemory:
         check_dense_size(weights, self.max_size, instead="`ox.lbfgs()`")
-        return BroydenMemory(
-            InverseHessian.identity(weights), jnp.zeros((), bool), jnp.ones((), weights.dtype)
-        )
+        sizes = jnp.abs(weights)
+        have_units = jnp.max(sizes) > _SPREAD * jnp.min(sizes, where=sizes > 0, initial=jnp.inf)
+        is_relative = have_units & (self.tuned_start and weights.size <= _FEW_WEIGHTS)
+        matrix = InverseHessian.identity(weights).reset(is_relative, _relative_metric(weights))
+        return BroydenMemory(matrix, jnp.zeros((), bool), is_relative, jnp.ones((), weights.dtype))
 
     def direction(self, move: Move, memory: BroydenMemory) -> tuple[jax.Array, BroydenMemory]:
         s, y, has_pair = move.unit_pair()
-        first_scale = jnp.where(has_pair & ~memory.is_scaled, 1 / dot(y, y), 1)
+        first_scale = (headroom(s.size, _MOST_HEADROOM) if self.tuned_start else 1) / dot(
+            y, memory.inverse_hessian.diagonal * y
+        )
+        first_scale = jnp.where(has_pair & ~memory.is_scaled, first_scale, 1)
         matrix = memory.inverse_hessian.scaled(first_scale)
         hy, direction = matrix.times(jnp.stack([y, move.updates]))
 
@@ -116,9 +137,18 @@ class _Broyden(Direction):
         is_uphill = ~is_idle & ~((energy > 0) & jnp.isfinite(energy))
         restarts = move.has_failed | is_uphill | (has_pair & ~is_sound)
         is_scaled = (memory.is_scaled | has_pair) & ~restarts
-        energy = jnp.where(is_scaled, energy, dot(move.updates, move.updates))
-        return move.or_steepest(direction, is_scaled), BroydenMemory(
-            matrix.scaled(growth).plus(weights, rows).reset(restarts),
+        # A failure may come from the weights' units, so each one switches to the other kind.
+        is_relative = memory.is_relative ^ move.has_failed
+
+        def restarted() -> tuple[jax.Array, jax.Array]:
+            metric = jnp.where(is_relative, _relative_metric(flatten(move.inputs.params)), 1)
+            metric = jnp.where(restarts, metric, matrix.diagonal)
+            return metric, dot(move.updates, metric * move.updates)
+
+        metric, energy = jax.lax.cond(is_scaled, lambda: (matrix.diagonal, energy), restarted)
+        return move.or_afresh(direction, is_scaled, metric), BroydenMemory(
+            matrix.scaled(growth).plus(weights, rows).reset(restarts, metric),
             is_scaled,
+            is_relative,
             jnp.where(is_idle, memory.last_energy, jnp.nan_to_num(energy)),
         )

@@ -34,13 +34,16 @@ class Move(NamedTuple):
     free: jax.Array | float  # Zero for the weights of frozen leaves, and one for the rest.
     has_failed: jax.Array  # Nothing has changed, so the last direction was of no use.
 
-    def steepest(self) -> jax.Array:
-        """The right-hand side, at a length that a search can start from."""
-        slope = dot(self.updates, self.grad)
-        return self.updates * first_step_size(self.updates, slope, self.inputs.value)
+    def or_afresh(
+        self, direction: jax.Array, is_usable: jax.Array, metric: jax.Array | float = 1.0
+    ) -> jax.Array:
+        """`direction`, or else the right-hand side at a length that a search can start from."""
 
-    def or_steepest(self, direction: jax.Array, is_usable: jax.Array) -> jax.Array:
-        return jnp.where(is_usable, direction, self.steepest())
+        def afresh() -> jax.Array:
+            steepest = metric * self.updates
+            return steepest * first_step_size(steepest, dot(steepest, self.grad), self.inputs.value)
+
+        return jax.lax.cond(is_usable, lambda: direction, afresh)
 
     def unit_pair(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """`s` and `y` scaled to `s·y = 1`, and whether they show positive curvature.
@@ -51,6 +54,15 @@ class Move(NamedTuple):
         s, y = factor * self.s, factor * self.y
         is_usable = (factor > 0) & all_finite((dot(s, s), dot(y, y)))
         return jnp.where(is_usable, s, 0), jnp.where(is_usable, y, 0), is_usable
+
+
+def headroom(size: int, most: float) -> float:
+    """A factor for `y·s / y·y`, which reflects only the stiffest directions.
+
+    BFGS is slow to correct an `H` that is too small and quick with one that is too large. With few
+    weights it soon forgets its start either way, and short steps keep it in its basin.
+    """
+    return min(max(1, size / 8), most)
 
 
 class Direction(Link):

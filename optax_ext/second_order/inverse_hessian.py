@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_ext.vectors import matmul
+from optax_ext.vectors import dot_with_rows, matmul
 
 _ROWS = 48
 
 
 class InverseHessian(NamedTuple):
-    """`diagonal I + scale · matrix + Σ_k weights[k] rows[k] rows[k]ᵀ`.
+    """`diag(diagonal) + scale · matrix + Σ_k weights[k] rows[k] rows[k]ᵀ`.
 
     Corrections wait in `rows`, so most steps only read the matrix, and only once.
     """
@@ -30,12 +30,17 @@ class InverseHessian(NamedTuple):
 
         size = like.size
         return InverseHessian(
-            zeros() + 1, zeros(), zeros(size, size), zeros(_ROWS), zeros(_ROWS, size), jnp.int32(0)
+            zeros(size) + 1,
+            zeros(),
+            zeros(size, size),
+            zeros(_ROWS),
+            zeros(_ROWS, size),
+            jnp.int32(0),
         )
 
     def times(self, vectors: jax.Array) -> jax.Array:
         """The product with each row of `vectors`."""
-        waiting = matmul(matmul(vectors, self.rows.T) * self.weights, self.rows)
+        waiting = matmul(dot_with_rows(self.rows, vectors) * self.weights, self.rows)
         return self.diagonal * vectors + self.scale * matmul(vectors, self.matrix) + waiting
 
     def scaled(self, factor: jax.Array) -> "InverseHessian":
@@ -45,10 +50,10 @@ class InverseHessian(NamedTuple):
             weights=factor * self.weights,
         )
 
-    def reset(self, condition: jax.Array) -> "InverseHessian":
-        """The identity if `condition` holds."""
+    def reset(self, condition: jax.Array, diagonal: jax.Array) -> "InverseHessian":
+        """A diagonal matrix if `condition` holds."""
         cleared = self.scaled(jnp.where(condition, 0, 1).astype(self.scale.dtype))
-        return cleared._replace(diagonal=jnp.where(condition, 1, self.diagonal))
+        return cleared._replace(diagonal=jnp.where(condition, diagonal, self.diagonal))
 
     def plus(self, weights: jax.Array, rows: jax.Array) -> "InverseHessian":
         """Adds `Σ_k weights[k] rows[k] rows[k]ᵀ`."""

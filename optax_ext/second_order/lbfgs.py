@@ -8,14 +8,23 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import checked_count, untraceable
-from optax_ext.second_order.direction import Direction, Move
-from optax_ext.vectors import dot, matmul
+from optax_ext.second_order.direction import Direction, Move, headroom
+from optax_ext.vectors import dot, dot_with_rows, matmul
+
+_MOST_HEADROOM = 10
 
 
-def scale_by_lbfgs(memory_size: int = 10) -> optax.GradientTransformationExtraArgs:
+def scale_by_lbfgs(
+    memory_size: int = 10, *, tuned_start: bool = False
+) -> optax.GradientTransformationExtraArgs:
     """`scale_by_bfgs` from only the last `memory_size` pairs, on `(y·s / y·y) I` of the newest.
 
     Unlike Optax's, it skips pairs without positive curvature, so its direction is always downhill.
+
+    Args:
+        memory_size: The number of pairs to keep.
+        tuned_start: Enlarges that multiple of the identity, by up to 10 for many weights. The
+            direction then needs a search that finds its own first trial.
 
     References:
         Byrd, Nocedal and Schnabel, Representations of quasi-Newton matrices and their use in
@@ -23,7 +32,7 @@ def scale_by_lbfgs(memory_size: int = 10) -> optax.GradientTransformationExtraAr
     """
     size = checked_count("memory_size", memory_size)
     # `optax.inject_hyperparams` traces the size in `update`, which reads it from the state.
-    return _LBFGS(None if isinstance(size, jax.core.Tracer) else size).transformation()
+    return _LBFGS(tuned_start, None if isinstance(size, jax.core.Tracer) else size).transformation()
 
 
 def scale_by_one_step_secant() -> optax.GradientTransformationExtraArgs:
@@ -50,6 +59,7 @@ class LBFGSMemory(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _LBFGS(Direction):
     needs_loss = False
+    tuned_start: bool = jax.tree.static()
     size: int | None = jax.tree.static()
 
     def empty_memory(self, weights: jax.Array) -> LBFGSMemory:
@@ -70,13 +80,13 @@ class _LBFGS(Direction):
         )
 
         rows, age = pairs.reshape(2 * size, -1), jnp.arange(size)
-        products = matmul(jnp.stack([y, move.updates]), rows.T).reshape(2, size, 2)
+        products = dot_with_rows(rows, [y, move.updates]).reshape(2, size, 2)
         is_kept = age >= size - count
         (s_y, y_y), (s_g, y_g) = is_kept * products[:, (oldest + age) % size].mT
         sy = jnp.where(has_pair, _shifted(memory.sy, s_y), memory.sy)
         yy = jnp.where(has_pair, _shifted(memory.yy, y_y), memory.yy)
 
-        gamma = 1 / yy[-1, -1]
+        gamma = (headroom(s.size, _MOST_HEADROOM) if self.tuned_start else 1) / yy[-1, -1]
         of_y = _solve(sy, s_g, transposed=False)
         of_s = _solve(sy, is_kept * (of_y + gamma * (matmul(yy, of_y) - y_g)), transposed=True)
         shares = jnp.stack([of_s, -gamma * of_y], axis=1)[(age - oldest) % size]
@@ -86,7 +96,7 @@ class _LBFGS(Direction):
         is_downhill = ((energy > 0) & jnp.isfinite(energy)) | jnp.all(move.updates == 0)
         is_usable = (count > 0) & is_downhill & ~move.has_failed
         sy, yy, count = (jnp.where(is_usable, x, 0) for x in (sy, yy, count))
-        return move.or_steepest(direction, is_usable), LBFGSMemory(pairs, sy, yy, oldest, count)
+        return move.or_afresh(direction, is_usable), LBFGSMemory(pairs, sy, yy, oldest, count)
 
 
 def _shifted(matrix: jax.Array, newest: jax.Array) -> jax.Array:

@@ -17,7 +17,9 @@ from optax_ext.second_order.searched import searched
 Search = optax.GradientTransformation | None
 Method = optax.GradientTransformationExtraArgs
 
-_FROM_UNIT_STEP = scale_by_wolfe_linesearch(initial_step_size=1.0)
+_WOLFE = scale_by_wolfe_linesearch()
+_WOLFE_UP_TO_ONE = scale_by_wolfe_linesearch(max_first_step=1.0)
+_WOLFE_FROM_ONE = scale_by_wolfe_linesearch(min_first_step=1.0, max_first_step=1.0)
 
 
 def bfgs(*, linesearch: Search = None, max_size: int | None = None) -> Method:
@@ -34,27 +36,27 @@ def bfgs(*, linesearch: Search = None, max_size: int | None = None) -> Method:
         >>> print(ox.minimize(rosenbrock, jnp.array([-1.2, 1.0]), ox.bfgs()).params.round(4))
         [1. 1.]
     """
-    return searched(scale_by_bfgs(max_size), linesearch or _FROM_UNIT_STEP)
+    return searched(scale_by_bfgs(max_size, tuned_start=True), linesearch or _WOLFE_UP_TO_ONE)
 
 
 def ssbfgs(*, linesearch: Search = None, max_size: int | None = None) -> Method:
     """Self-scaled BFGS: `scale_by_ssbfgs` and a strong Wolfe search. Arguments as for `bfgs`."""
-    return searched(scale_by_ssbfgs(max_size), linesearch or _FROM_UNIT_STEP)
+    return searched(scale_by_ssbfgs(max_size), linesearch or _WOLFE)
 
 
 def ssbroyden(*, linesearch: Search = None, max_size: int | None = None) -> Method:
     """Self-scaled Broyden: `scale_by_ssbroyden` and a strong Wolfe search. Arguments as for `bfgs`."""
-    return searched(scale_by_ssbroyden(max_size), linesearch or _FROM_UNIT_STEP)
+    return searched(scale_by_ssbroyden(max_size), linesearch or _WOLFE)
 
 
 def lbfgs(memory_size: int = 10, *, linesearch: Search = None) -> Method:
     """Limited-memory BFGS: `scale_by_lbfgs` and a strong Wolfe search, or `linesearch`."""
-    return searched(scale_by_lbfgs(memory_size), linesearch or _FROM_UNIT_STEP)
+    return searched(scale_by_lbfgs(memory_size, tuned_start=True), linesearch or _WOLFE_UP_TO_ONE)
 
 
 def one_step_secant(*, linesearch: Search = None) -> Method:
     """`scale_by_one_step_secant` and a strong Wolfe search, or `linesearch`."""
-    return searched(scale_by_one_step_secant(), linesearch or _FROM_UNIT_STEP)
+    return searched(scale_by_one_step_secant(), linesearch or _WOLFE)
 
 
 def conjugate_gradient(
@@ -78,9 +80,9 @@ def scaled_conjugate_gradient(initial_damping: Scalar = 1e-4) -> Method:
 
 def newton(*, linesearch: Search = None, max_size: int | None = None) -> Method:
     """Newton's method: `scale_by_newton` and a strong Wolfe search. Arguments as for `bfgs`."""
-    return searched(scale_by_newton(max_size), linesearch or _FROM_UNIT_STEP)
+    return searched(scale_by_newton(max_size), linesearch or _WOLFE_FROM_ONE)
 
 
 def newton_cg(max_products: int = 250, *, linesearch: Search = None) -> Method:
     """Matrix-free Newton: `scale_by_newton_cg` and a strong Wolfe search, or `linesearch`."""
-    return searched(scale_by_newton_cg(max_products), linesearch or _FROM_UNIT_STEP)
+    return searched(scale_by_newton_cg(max_products), linesearch or _WOLFE_FROM_ONE)

@@ -17,6 +17,10 @@ from optax_ext.vectors import all_finite, divide, norm
 # All columns at once would hold as many copies of the activations as there are weights.
 _COLUMNS_AT_ONCE = 32
 
+_LOOSEST = 0.1
+# Far from a minimum the full solution is too long, and the search would undo the work on it.
+_RADIUS_GROWTH = 1.5
+
 
 def scale_by_newton(max_size: int | None = None) -> optax.GradientTransformationExtraArgs:
     """Multiplies the updates by the inverse of the Hessian of `value_fn`.
@@ -36,7 +40,8 @@ def scale_by_newton(max_size: int | None = None) -> optax.GradientTransformation
 def scale_by_newton_cg(max_products: int = 250) -> optax.GradientTransformationExtraArgs:
     """Solves Newton's system roughly, by conjugate gradients on Hessian-vector products.
 
-    It stops at negative curvature, and solves more exactly the further the gradient has fallen.
+    It solves more exactly the further the gradient has fallen. It stops at negative curvature, and
+    at one and a half times the length of the last step.
 
     Args:
         max_products: The most products in one step.
@@ -77,7 +82,7 @@ class _Newton(Direction):
             lambda: convex,
             lambda: _solve_indefinite(hessian, units * rhs, 1 / norm(units)),
         )
-        return move.or_steepest(direction, all_finite(direction) & ~move.has_failed), None
+        return move.or_afresh(direction, all_finite(direction) & ~move.has_failed), None
 
 
 def _solve_indefinite(hessian: jax.Array, rhs: jax.Array, unit_length: jax.Array) -> jax.Array:
@@ -106,10 +111,12 @@ class _NewtonCG(Direction):
     def direction(self, move: Move, memory: NewtonCGMemory) -> tuple[jax.Array, NewtonCGMemory]:
         length = norm(move.updates)
         largest = jnp.maximum(length, memory.largest_gradient)
-        tolerance = jnp.minimum(0.5, jnp.sqrt(divide(length, largest)))
-        end = truncated_cg(_free_product(move), move.updates, tolerance, self.max_products)
+        tolerance = jnp.minimum(_LOOSEST, jnp.sqrt(divide(length, largest)))
+        last_step = norm(move.s)
+        radius = jnp.where(last_step > 0, _RADIUS_GROWTH * last_step, jnp.inf)
+        end = truncated_cg(_free_product(move), move.updates, tolerance, self.max_products, radius)
         is_usable = jnp.any(end.solution != 0) & all_finite(end.solution) & ~move.has_failed
-        return move.or_steepest(end.solution, is_usable), NewtonCGMemory(largest, end.products)
+        return move.or_afresh(end.solution, is_usable), NewtonCGMemory(largest, end.products)
 
 
 def _free_product(move: Move) -> Callable[[jax.Array], jax.Array]:

@@ -11,7 +11,7 @@ from optax_ext.checks import PyTree
 from optax_ext.line_search.line import LineSearchState, last_search
 from optax_ext.link import Inputs, Link
 from optax_ext.protocol import optimizer_as_pytree
-from optax_ext.vectors import all_finite, flatten
+from optax_ext.vectors import flatten
 
 
 def searched(
@@ -44,7 +44,7 @@ class _Searched(Link):
                 stored, history.last_grad.dtype
             )
             history = history._replace(
-                last_grad=history.last_grad + jnp.where(all_finite(shift), shift, 0)
+                last_grad=history.last_grad + jnp.where(jnp.isfinite(shift), shift, 0)
             )
 
         updates, state = self._chain.update(

@@ -78,8 +78,7 @@ def _timed_run(
     options: dict[str, Any],
 ) -> Entry:
     started = time.perf_counter()
-    # One real step, because XLA prepares some kernels only when they first run.
-    minimize(loss, params, optimizer, **{**options, "max_steps": 1})
+    minimize(loss, params, optimizer, **{**options, "max_steps": 0})
     compiled = time.perf_counter()
 
     marks: dict[int, float] = {}

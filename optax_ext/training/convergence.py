@@ -49,7 +49,7 @@ def is_minimum(
         jnp.where(is_stationary, 1, _MAX_PRODUCTS),
     )
     # Once the residual is small, the curvature that is left may be rounding.
-    is_convex = newton.is_convex | (norm(newton.residual) <= accuracy * norm(rhs))
+    is_convex = newton.is_inside | (norm(newton.residual) <= accuracy * norm(rhs))
     step = scale * newton.solution
     is_near = jnp.all(jnp.abs(step) <= tolerance * units)
     is_level = dot(gradient, step) / 2 <= tolerance * jnp.abs(value)

@@ -1,6 +1,7 @@
 """The compiled loop: steps come in rounds, and the stop rules look at the end of each round."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,10 +56,14 @@ def start(problem: Problem, params: PyTree, state: PyTree) -> Run:
     )
 
 
-@jax.jit
-def advance(problem: Problem, run: Run, until: jax.Array) -> Run:
-    """Goes on until a stop rule holds, or a round ends at or past step `until`."""
+def advance(problem: Problem, run: Run, until: Any) -> Run:
+    """Goes on until a stop rule holds, or a round ends at or past step `until`. Consumes `run`."""
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((problem, run)))
+    return (_advance if is_traced else _advance_in_place)(problem, run, until)
 
+
+@jax.jit
+def _advance(problem: Problem, run: Run, until: jax.Array) -> Run:
     def goes_on(run: Run) -> jax.Array:
         return (run.status == RUNNING) & (run.point.step < jnp.minimum(until, problem.max_steps))
 
@@ -81,8 +86,16 @@ def advance(problem: Problem, run: Run, until: jax.Array) -> Run:
     return jax.lax.while_loop(goes_on, until_settled, run)
 
 
-@jax.jit
+# A state with a dense matrix takes longer to copy than many steps do.
+_advance_in_place = jax.jit(_advance, donate_argnames="run")
+
+
 def finish(problem: Problem, run: Run) -> Result:
+    return dataclasses.replace(_finish(problem, run._replace(state=None)), state=run.state)
+
+
+@jax.jit
+def _finish(problem: Problem, run: Run) -> Result:
     params, value, _, step = run.point
     log = run.log.ending_with(step, (value, problem.observe(params))).in_order()
     history, score = History(log.steps, *log.entries), None

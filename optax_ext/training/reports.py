@@ -41,8 +41,9 @@ def _in_stretches(problem: Problem, run: loop.Run, report: Report) -> loop.Run:
     while True:
         started = time.perf_counter()
         run = loop.advance(problem, run, min(step + stretch, problem.max_steps))
-        step, seconds = int(run.point.step), time.perf_counter() - started
+        reached, seconds = int(run.point.step), time.perf_counter() - started
+        taken, step = reached - step, reached
         report(step, float(run.point.value))
         if int(run.status) != RUNNING or step >= problem.max_steps:
             return run
-        stretch = max(1, int(stretch * min(4, _SECONDS_BETWEEN_REPORTS / seconds)))
+        stretch = max(1, int(taken * min(16, _SECONDS_BETWEEN_REPORTS / seconds)))
