@@ -16,7 +16,7 @@ from bench.runner import Figures, Suite
 # The hidden layers, the number of examples, and the steps of one run of the loop.
 CASES = {
     "1,027 weights": ([27, 27], 1024, 3000),
-    "10,510,337 weights": ([2048, 2048, 2048, 1024], 64, 50),
+    "10,510,337 weights": ([2048, 2048, 2048, 1024], 64, 100),
 }
 
 _RATE = 1e-4
@@ -32,7 +32,10 @@ RULES: dict[str, tuple[Any, Any]] = {
     "sign_streak / adam": (ox.sign_streak(_RATE), optax.adam(_RATE)),
     "delta_bar_delta / adam": (ox.delta_bar_delta(_RATE), optax.adam(_RATE)),
     "super_sab / amsgrad": (ox.super_sab(_RATE), optax.amsgrad(_RATE)),
-    "bold_driver / sgd": (ox.bold_driver(_RATE), optax.sgd(_RATE)),
+    "bold_driver / sgd with a schedule": (
+        ox.bold_driver(_RATE),
+        optax.sgd(optax.constant_schedule(_RATE)),
+    ),
 }
 LOOPS = {"minimize / scan, full batch": None, "minimize / scan, batches of 32": 32}
 
@@ -111,7 +114,7 @@ def measure(case: str, name: str, seed: int) -> Figures:
     )
     times: list[list[float]] = [[], []]
     # The two take turns in one process, as a difference of a tenth would drown in drift.
-    while len(times[0]) < 5 or sum(times[0][2:]) < 1:
+    while len(times[0]) < 4 or sum(times[0][2:]) < 1:
         for run, record in zip(runs, times, strict=True):
             for _ in range(1 if name in LOOPS else 10):
                 started = time.perf_counter()

@@ -66,7 +66,7 @@ def check_dense_size(weights: jax.Array, max_size: int, instead: str) -> None:
         gigabytes = size**2 * weights.dtype.itemsize / 1e9
         raise ValueError(
             f"{size:,} weights need a {size:,} × {size:,} matrix of {gigabytes:,.1f} GB, and "
-            f"`max_size` is {max_size:,}. Use {instead}, which needs no matrix, or raise `max_size`."
+            f"`max_size` is {max_size:,}. Use {instead}, which needs none, or raise `max_size`."
         )
 
 

@@ -26,14 +26,17 @@ def main() -> None:
     loss = ox.least_squares(lambda params, example: model.apply(params, example[0]) - example[1])
     optimizers = {
         "ox.levenberg_marquardt": ox.levenberg_marquardt(),
+        "ox.ssbroyden": ox.ssbroyden(),
+        "ox.lbfgs": ox.lbfgs(),
         "optax.lbfgs": optax.lbfgs(),
+        "ox.rprop(0.001)": ox.rprop(0.001),
         "optax.adam(0.01)": optax.adam(0.01),
     }
 
     print(
         f"A Flax MLP with {optax.tree.size(params):,} weights learns {len(x)} rows of the "
-        "Wisconsin breast cancer data.\nErrors are mean squares, and seconds leave out compiling.\n\n"
-        f"To a training loss of {TARGET:g}:",
+        "Wisconsin breast cancer data.\nErrors are mean squares, and seconds leave out compiling."
+        f"\n\nTo a training loss of {TARGET:g}:",
         flush=True,
     )
     print(ox.compare(loss, params, optimizers, batch=batch, max_steps=MAX_STEPS, target=TARGET))

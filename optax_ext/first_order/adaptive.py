@@ -1,10 +1,12 @@
 """Steps scaled by the gradient's history."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_ext.checks import PyTree, Scalar
@@ -51,7 +53,7 @@ def adagrad(
         initial_accumulator_value: Where `G` starts. Optax's `adagrad` starts at 0.1.
         eps: ε.
         power: Accumulates `|g|^power` in place of `g²`.
-        gain: A function of `G` to use in place of `1 / sqrt(G + ε)`, such as `lambda G: jnp.exp(-G)`.
+        gain: A function of `G` to use in place of `1 / sqrt(G + ε)`, such as `exp(−G)`.
 
     References:
         Duchi, Hazan and Singer, Adaptive subgradient methods for online learning and stochastic
@@ -80,7 +82,7 @@ def scale_by_adadelta(
 def adadelta(
     learning_rate: Rate = 1.0, rho: Scalar = 0.9, eps: Scalar = 1e-6, initial_rms: Scalar = 0.0
 ) -> optax.GradientTransformation:
-    """`Δ = −g sqrt(D + ε) / sqrt(E + ε)`, `w += η Δ`, with moving averages `E` of `g²`, `D` of `Δ²`.
+    """`Δ = −g sqrt(D + ε) / sqrt(E + ε)`, `w += η Δ`, where `E` averages `g²` and `D` averages `Δ²`.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -121,14 +123,14 @@ def scale_by_lp_adam(
     def accumulated(g: jax.Array, root: jax.Array) -> jax.Array:
         old, new = b2 * root, filled(1, g) * jnp.abs(g)
         larger, smaller = jnp.maximum(old, new), jnp.minimum(old, new)
-        return larger * _power(1 + _power(divide(smaller, larger), p), 1 / p)
+        return larger * _root_of_one_plus(_power(divide(smaller, larger), p), p)
 
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, LpAdamState]:
         count = optax.safe_increment(state.count)
         mean = optax.tree.update_moment(updates, state.mean, b1, 1)
         root = jax.tree.map(accumulated, updates, state.root)
         direction = jax.tree.map(
-            lambda m, u: divide(m, u / filled(count, u) + eps),
+            lambda m, u: divide(m, u * (1 / filled(count, u)) + eps),
             optax.tree.bias_correction(mean, b1, count),
             root,
         )
@@ -152,6 +154,17 @@ def lp_adam(
     return optax.chain(
         scale_by_lp_adam(p, b1, b2, eps), optax.scale_by_learning_rate(learning_rate)
     )
+
+
+def _root_of_one_plus(x: jax.Array, p: Scalar) -> jax.Array:
+    """`(1 + x)^(1/p)` for `x` in [0, 1]. In float32 a polynomial is as exact, and much quicker."""
+    if x.dtype != jnp.float32 or not isinstance(p, int | float) or p <= 2:
+        return _power(1 + x, 1 / p)
+    series = np.polynomial.Chebyshev.interpolate(
+        lambda x: np.expm1(np.log1p(x) / p) / x, 7, domain=(0, 1)
+    )
+    terms = series.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
+    return 1 + x * functools.reduce(lambda total, term: total * x + term, terms)
 
 
 def _power(base: jax.Array, exponent: Scalar) -> jax.Array:

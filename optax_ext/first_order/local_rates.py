@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import Scalar, check_range, checked_count
-from optax_ext.first_order.rates import Step, adapted, no_sign, per_weight, sign
+from optax_ext.first_order.rates import Result, Step, adapted, after, no_sign, per_weight, sign
 from optax_ext.first_order.rule import Rate, rule
 from optax_ext.vectors import divide
 
-_Result = tuple[jax.Array, jax.Array, Any]
+_UNDONE = 2  # In place of a sign, after a step that undid the one before.
 
 
 @rule
@@ -28,19 +28,19 @@ def scale_by_sign_streak(
     max_step_size: Scalar | None = None,
 ) -> optax.GradientTransformation:
     """The step of `sign_streak`, pointing uphill."""
-    check_range("patience", patience, 1, 100, "[]")  # A streak is counted in one byte.
+    check_range("patience", patience, 1, 30, "[]")
     length = jnp.asarray(checked_count("patience", patience), jnp.int8)
 
-    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, memory: Any) -> _Result:
-        old_sign, streak = memory  # The streak counts agreements up, and flips down.
-        agreement = sign(g) * old_sign
+    # One byte holds `4 · streak + sign + 1`. The streak counts agreements up and flips down.
+    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, code: jax.Array) -> Result:
+        agreement, streak = sign(g) * ((code & 3) - 1), code >> 2
         streak = jnp.clip(jnp.where(streak * agreement > 0, streak, 0) + agreement, -length, length)
         verdict = jnp.where(jnp.abs(streak) == length, streak, 0)
         gain = step.bounded(adapted(gain, verdict, eta_plus, eta_minus))
-        return step.rate * gain * g, gain, (sign(g), streak)
+        return step.rate * gain * g, gain, after(gain, 4 * streak + sign(g) + 1)
 
-    def empty(leaf: jax.Array) -> Any:
-        return no_sign(leaf), no_sign(leaf)
+    def empty(leaf: jax.Array) -> jax.Array:
+        return jnp.ones_like(leaf, jnp.int8)
 
     return per_weight(leaf_rule, empty, learning_rate, min_step_size, max_step_size)
 
@@ -78,11 +78,11 @@ def scale_by_delta_bar_delta(
 ) -> optax.GradientTransformation:
     """The step of `delta_bar_delta`, pointing uphill."""
 
-    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, average: jax.Array) -> _Result:
+    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, average: jax.Array) -> Result:
         agreement = sign(g) * sign(average)
         raised = gain + (0.1 if kappa is None else divide(jnp.asarray(kappa), step.rate))
         gain = step.bounded(jnp.where(agreement > 0, raised, adapted(gain, agreement, 1, 1 - phi)))
-        return step.rate * gain * g, gain, theta * average + (1 - theta) * g
+        return step.rate * gain * g, gain, after(gain, theta * average + (1 - theta) * g)
 
     return per_weight(leaf_rule, jnp.zeros_like, learning_rate, min_step_size, max_step_size)
 
@@ -122,14 +122,15 @@ def scale_by_super_sab(
 ) -> optax.GradientTransformation:
     """The step of `super_sab`, pointing uphill."""
 
-    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, memory: Any) -> _Result:
-        old_sign, old_velocity = memory
-        agreement = sign(g) * old_sign
+    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, memory: Any) -> Result:
+        old_sign, last_step = memory
+        has_undone = old_sign == _UNDONE
+        agreement = jnp.where(has_undone, 0, sign(g) * old_sign)
         gain = step.bounded(adapted(gain, agreement, eta_plus, eta_minus))
-        velocity = momentum * old_velocity + step.rate * gain * g
-        flips = agreement < 0
-        memory = jnp.where(flips, 0, sign(g)), jnp.where(flips, 0, velocity)
-        return jnp.where(flips, -old_velocity, velocity), gain, memory
+        velocity = jnp.where(has_undone, 0, momentum * last_step) + step.rate * gain * g
+        direction = jnp.where(agreement < 0, -last_step, velocity)
+        new_sign = jnp.where(agreement < 0, _UNDONE, sign(g))
+        return direction, gain, (after(direction, new_sign), direction)
 
     def empty(leaf: jax.Array) -> Any:
         return no_sign(leaf), jnp.zeros_like(leaf)

@@ -104,7 +104,7 @@ class _Nesterov(Link):
 
 
 def _shaped_alike(ahead: PyTree, inputs: Inputs) -> PyTree:
-    """Reads the updates as a multiple of the gradient plus a rest, and puts `ahead` in its place."""
+    """Reads the updates as a multiple of the gradient plus a rest, and swaps in `ahead`."""
     updates, grad = widened(inputs.updates), widened(inputs.grad)
     is_unshaped = jnp.all(flatten(updates) == flatten(grad))
     free = jax.tree.map(lambda is_free: is_free | is_unshaped, inputs.free_leaves())

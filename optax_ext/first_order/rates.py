@@ -16,9 +16,8 @@ LEAST_GAIN, MOST_GAIN = 1e-6, 1e3
 
 
 class PerWeightState(NamedTuple):
-    count: jax.Array
-    last_rate: jax.Array
-    last_value: jax.Array
+    count: jax.Array | None  # Only under a schedule.
+    last_value: jax.Array | None  # Only for a rule that compares losses.
     gain: PyTree
     memory: PyTree  # For each leaf, what the rule remembers of its gradients.
 
@@ -27,13 +26,13 @@ class Step(NamedTuple):
     """What all weights share in one step."""
 
     rate: jax.Array
-    last_rate: jax.Array
-    has_loss_risen: jax.Array | None
+    has_loss_risen: jax.Array | bool
     bounded: Callable[[jax.Array], jax.Array]  # Keeps a gain between the floor and the ceiling.
 
 
 # From the step, and a leaf's gradient, gain and memory, to its direction, gain and memory.
-LeafRule = Callable[[Step, jax.Array, jax.Array, Any], tuple[jax.Array, jax.Array, Any]]
+Result = tuple[jax.Array, jax.Array, Any]
+LeafRule = Callable[[Step, jax.Array, jax.Array, Any], Result]
 
 
 def per_weight(
@@ -42,16 +41,15 @@ def per_weight(
     learning_rate: Rate,
     floor: Scalar | None,
     ceiling: Scalar | None,
+    compares_losses: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     if isinstance(floor, int | float) and isinstance(ceiling, int | float) and floor > ceiling:
         raise ValueError(f"`min_step_size` is {floor}, which is above `max_step_size`, {ceiling}.")
 
     def init(params: PyTree) -> PerWeightState:
-        dtype = working_dtype(params)
         return PerWeightState(
-            jnp.zeros((), jnp.int32),
-            jnp.zeros((), dtype),
-            jnp.zeros((), dtype),
+            jnp.zeros((), jnp.int32) if callable(learning_rate) else None,
+            jnp.zeros((), working_dtype(params)) if compares_losses else None,
             optax.tree.ones_like(params),
             jax.tree.map(empty_memory, params),
         )
@@ -59,12 +57,17 @@ def per_weight(
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, value: Any = None
     ) -> tuple[PyTree, PerWeightState]:
-        rate = jnp.asarray(rate_at(learning_rate, state.count), state.last_rate.dtype)
+        rate = jnp.asarray(rate_at(learning_rate, state.count), working_dtype(updates))
         least = LEAST_GAIN if floor is None else jnp.where(rate > 0, floor / rate, 1)
         most = MOST_GAIN if ceiling is None else jnp.where(rate > 0, ceiling / rate, 1)
-        value = None if value is None else value.astype(state.last_value.dtype)
-        has_risen = None if value is None else value > state.last_value
-        step = Step(rate, state.last_rate, has_risen, lambda gain: jnp.clip(gain, least, most))
+        if compares_losses and value is None:
+            raise TypeError("This rule compares losses. Pass `value=` to `update`.")
+
+        def bounded(gain: jax.Array) -> jax.Array:
+            # XLA would repeat a `clip` in each reader, and copy the old gains to let it.
+            return jnp.where(gain > most, most, jnp.maximum(gain, least)).astype(gain.dtype)
+
+        step = Step(rate, compares_losses and value > state.last_value, bounded)
 
         gradients, structure = jax.tree.flatten(updates)
         leaves = zip(
@@ -75,10 +78,8 @@ def per_weight(
         )
         results = [leaf_rule(step, *leaf) for leaf in leaves]
         direction, gain, memory = (structure.unflatten(r[i] for r in results) for i in range(3))
-        last_value = state.last_value if value is None else value
-        return direction, PerWeightState(
-            optax.safe_increment(state.count), rate, last_value, gain, memory
-        )
+        count = None if state.count is None else optax.safe_increment(state.count)
+        return direction, PerWeightState(count, value if compares_losses else None, gain, memory)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -90,6 +91,14 @@ def sign(x: jax.Array) -> jax.Array:
 
 def no_sign(leaf: jax.Array) -> jax.Array:
     return jnp.zeros_like(leaf, jnp.int8)
+
+
+def after(first: jax.Array, then: jax.Array) -> jax.Array:
+    """`then`, made to depend on `first`.
+
+    If `first` reads the array that `then` replaces, XLA copies it unless it sees this order.
+    """
+    return jnp.where(jnp.isnan(first.ravel()[:1].sum()), 0, then)
 
 
 def adapted(

@@ -1,11 +1,13 @@
 """Resilient backpropagation."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import Scalar, check_choice
-from optax_ext.first_order.rates import Step, adapted, no_sign, per_weight, sign
+from optax_ext.first_order.rates import Result, Step, adapted, after, no_sign, per_weight, sign
 from optax_ext.first_order.rule import Rate, rule
 
 _VARIANTS = ("irprop-", "irprop+", "rprop-", "rprop+")
@@ -23,23 +25,26 @@ def scale_by_rprop(
     """The step of `rprop`, pointing uphill."""
     check_choice("variant", variant, _VARIANTS)
 
-    def leaf_rule(
-        step: Step, g: jax.Array, old_gain: jax.Array, old_sign: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        agreement = sign(g) * old_sign
-        gain = step.bounded(adapted(old_gain, agreement, eta_plus, eta_minus))
-        new_sign = sign(g) if variant == "rprop-" else jnp.where(agreement < 0, 0, sign(g))
-        direction = new_sign * gain * step.rate
-        if variant.endswith("+"):
-            undoes = agreement < 0
-            if variant == "irprop+":
-                if step.has_loss_risen is None:
-                    raise TypeError("iRprop+ compares losses. Pass `value=` to `update`.")
-                undoes &= step.has_loss_risen
-            direction = jnp.where(undoes, -old_sign * old_gain * step.last_rate, direction)
-        return direction, gain, new_sign
+    undoes, compares_losses = variant.endswith("+"), variant == "irprop+"
 
-    return per_weight(leaf_rule, no_sign, learning_rate, min_step_size, max_step_size)
+    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, memory: Any) -> Result:
+        old_sign, last_step = memory
+        agreement = sign(g) * old_sign
+        gain = step.bounded(adapted(gain, agreement, eta_plus, eta_minus))
+        new_sign = sign(g) if variant == "rprop-" else jnp.where(agreement < 0, 0, sign(g))
+        if not undoes:
+            new_sign = after(gain, new_sign)
+            return new_sign * gain * step.rate, gain, (new_sign, None)
+        undone = jnp.where(step.has_loss_risen | (not compares_losses), -last_step, 0)
+        direction = jnp.where(agreement < 0, undone, sign(g) * gain * step.rate)
+        return direction, gain, (after(direction, new_sign), direction)
+
+    def empty(leaf: jax.Array) -> Any:
+        return no_sign(leaf), jnp.zeros_like(leaf) if undoes else None
+
+    return per_weight(
+        leaf_rule, empty, learning_rate, min_step_size, max_step_size, compares_losses
+    )
 
 
 @rule
@@ -51,7 +56,9 @@ def rprop(
     max_step_size: Scalar = 50.0,
     variant: str = "irprop-",
 ) -> optax.GradientTransformation:
-    """`w −= sign(g) · rate`, with a rate per weight that grows while the sign holds. For full batches.
+    """`w −= sign(g) · rate`, with a rate per weight that grows while the sign holds.
+
+    It needs the full batch, as the signs of a mini-batch's gradient are too noisy.
 
     Args:
         learning_rate: The first rate. A schedule multiplies the rates as they adapt.

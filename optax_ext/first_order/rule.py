@@ -1,4 +1,4 @@
-"""What makes a plain Optax factory one of ours: checked arguments, compiled steps, float32 state."""
+"""Gives a plain Optax factory checked arguments, a compiled step and a float32 state."""
 
 import dataclasses
 import functools

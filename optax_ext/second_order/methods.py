@@ -23,7 +23,7 @@ _WOLFE_FROM_ONE = scale_by_wolfe_linesearch(min_first_step=1.0, max_first_step=1
 
 
 def bfgs(*, linesearch: Search = None, max_size: int | None = None) -> Method:
-    """BFGS: `scale_by_bfgs` and a strong Wolfe search.
+    """BFGS: `scale_by_bfgs` with its tuned start, and a strong Wolfe search.
 
     Args:
         linesearch: Another search, ours or Optax's.
@@ -45,12 +45,12 @@ def ssbfgs(*, linesearch: Search = None, max_size: int | None = None) -> Method:
 
 
 def ssbroyden(*, linesearch: Search = None, max_size: int | None = None) -> Method:
-    """Self-scaled Broyden: `scale_by_ssbroyden` and a strong Wolfe search. Arguments as for `bfgs`."""
+    """Self-scaled Broyden: `scale_by_ssbroyden` and a Wolfe search. Arguments as for `bfgs`."""
     return searched(scale_by_ssbroyden(max_size), linesearch or _WOLFE)
 
 
 def lbfgs(memory_size: int = 10, *, linesearch: Search = None) -> Method:
-    """Limited-memory BFGS: `scale_by_lbfgs` and a strong Wolfe search, or `linesearch`."""
+    """Limited-memory BFGS: `scale_by_lbfgs` with its tuned start, and a Wolfe search."""
     return searched(scale_by_lbfgs(memory_size, tuned_start=True), linesearch or _WOLFE_UP_TO_ONE)
 
 

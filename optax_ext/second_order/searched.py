@@ -17,7 +17,7 @@ from optax_ext.vectors import flatten
 def searched(
     direction: optax.GradientTransformation, search: optax.GradientTransformation
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.chain(direction, optax.scale(-1), search)`, compiled as one, and right on new batches."""
+    """`optax.chain(direction, optax.scale(-1), search)`, which takes each `y` within one batch."""
     return _Searched(direction, optimizer_as_pytree(search)).transformation()
 
 

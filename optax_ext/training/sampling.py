@@ -17,7 +17,7 @@ from optax_ext.protocol import as_pytree
 
 # The stop rules read all weights, so a method with cheap steps takes this many between two looks.
 # The number is odd, so that weights that swing to and fro do not seem still.
-CHEAP_STEPS = 25
+CHEAP_STEPS = 51
 
 Batches: TypeAlias = Callable[[jax.Array], PyTree]
 
