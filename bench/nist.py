@@ -43,7 +43,7 @@ def _optimistix(problem: Problem) -> Fit:
     def function(params: Any, _: None) -> jax.Array:
         return _residuals(problem)(params)
 
-    solver = optx.LevenbergMarquardt(_TIGHT, _TIGHT)
+    solver: Any = optx.LevenbergMarquardt(_TIGHT, _TIGHT)
     return lambda start: (
         optx.least_squares(function, solver, start, max_steps=_STEPS, throw=False).value
     )

@@ -42,7 +42,7 @@ def _lanczos(b: Any, x: Any) -> jax.Array:
     return b[0] * jnp.exp(-b[1] * x) + b[2] * jnp.exp(-b[3] * x) + b[4] * jnp.exp(-b[5] * x)
 
 
-def _rational(b: Any, x: Any) -> jax.Array:
+def _rational(b: Any, x: Any) -> Any:
     degree = len(b) // 2
     numerator = sum(b[k] * x**k for k in range(degree + 1))
     return numerator / (1 + sum(b[degree + k] * x**k for k in range(1, degree + 1)))

@@ -12,6 +12,10 @@ PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
 
 
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def check_range(name: str, value: Any, low: float, high: float, bounds: str = "[)") -> None:
     """Raises unless `value` is a number in the interval; `bounds` says which ends belong to it.
 

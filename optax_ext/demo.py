@@ -1,5 +1,7 @@
 """`python -m optax_ext`: several optimizers train one Flax network on real data."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -24,14 +26,17 @@ def main() -> None:
     model = MLP([64, 64, 1])
     params = jax.jit(model.init)(jax.random.key(0), batch[0][0])
     loss = ox.least_squares(lambda params, example: model.apply(params, example[0]) - example[1])
-    optimizers = {
+    main_three = {
         "ox.levenberg_marquardt": ox.levenberg_marquardt(),
-        "ox.ssbroyden": ox.ssbroyden(),
-        "ox.lbfgs": ox.lbfgs(),
         "optax.lbfgs": optax.lbfgs(),
-        "ox.rprop(0.001)": ox.rprop(0.001),
         "optax.adam(0.01)": optax.adam(0.01),
     }
+    others = {
+        "ox.ssbroyden": ox.ssbroyden(),
+        "ox.lbfgs": ox.lbfgs(),
+        "ox.rprop(0.001)": ox.rprop(0.001),
+    }
+    race = functools.partial(ox.compare, loss, params, batch=batch, max_steps=MAX_STEPS)
 
     print(
         f"A Flax MLP with {optax.tree.size(params):,} weights learns {len(x)} rows of the "
@@ -39,8 +44,6 @@ def main() -> None:
         f"\n\nTo a training loss of {TARGET:g}:",
         flush=True,
     )
-    print(ox.compare(loss, params, optimizers, batch=batch, max_steps=MAX_STEPS, target=TARGET))
+    print(race(main_three | others, target=TARGET))
     print(f"\nStopped early, at the lowest error on {len(held_out_x)} held-out rows:", flush=True)
-    print(
-        ox.compare(loss, params, optimizers, batch=batch, max_steps=MAX_STEPS, validation=held_out)
-    )
+    print(race(main_three, validation=held_out))

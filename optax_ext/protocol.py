@@ -21,8 +21,8 @@ def optimizer_as_pytree(optimizer: Any) -> optax.GradientTransformation:
     """Takes anything with `init` and `update`: `optax.MultiSteps` is no transformation by type."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
-            f"The optimizer must be an Optax transformation, but it is {optimizer!r}. "
-            "Call the factory: `ox.levenberg_marquardt()`, not `ox.levenberg_marquardt`."
+            f"The optimizer must be an Optax transformation, not a {type(optimizer).__name__}. "
+            "Call the factory, as in `ox.levenberg_marquardt()`, and pass data as `batch=`."
         )
     functions = as_pytree(optimizer.init), as_pytree(optimizer.update)
     if isinstance(optimizer, optax.GradientTransformationExtraArgs) or takes_any_keyword(

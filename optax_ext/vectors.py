@@ -36,10 +36,8 @@ def unflatten(vector: jax.Array, like: PyTree) -> PyTree:
     """Undoes `flatten`: the result has the structure, shapes and types of `like`."""
     leaves, structure = jax.tree.flatten(like)
     parts = jax.lax.split(vector, [leaf.size for leaf in leaves])
-    return structure.unflatten(
-        part.reshape(leaf.shape).astype(leaf.dtype)
-        for part, leaf in zip(parts, leaves, strict=True)
-    )
+    pairs = zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(structure, [x.reshape(y.shape).astype(y.dtype) for x, y in pairs])
 
 
 def dot(first: jax.Array, second: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ def run(*command, cwd):
 
 def check_demo(output):
     rows = [line.split() for line in output.splitlines() if line.startswith(("ox.", "optax."))]
-    to_target, stopped_early = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    to_target, stopped_early = rows[:-3], rows[-3:]
     assert {"ox.levenberg_marquardt", "optax.lbfgs", "optax.adam(0.01)"} <= {row[0] for row in rows}
     assert to_target[0][0] == "ox.levenberg_marquardt"
     assert float(to_target[0][1]) <= 1e-6

@@ -95,8 +95,12 @@ def test_a_pair_without_positive_curvature_is_skipped(link):
 
 @pytest.mark.parametrize("method", [ox.bfgs, ox.ssbroyden, ox.lbfgs])
 def test_a_new_batch_is_not_taken_for_curvature(method, x64):
+    unit_first = ox.scale_by_wolfe_linesearch(min_first_step=1.0, max_first_step=1.0)
     # The batch moves the minimum and leaves the curvature at 4, so every later step is exact.
-    loss, optimizer = ox.least_squares(lambda w, centre: 2**0.5 * (w - centre)), method()
+    loss, optimizer = (
+        ox.least_squares(lambda w, centre: 2**0.5 * (w - centre)),
+        method(linesearch=unit_first),
+    )
     w, state = 0.0, optimizer.init(0.0)
     for index, centre in enumerate(np.array([[9.0], [2.0], [-30.0], [5.0]])):
         value, grad = jax.value_and_grad(loss)(w, centre)
@@ -176,10 +180,12 @@ def test_newton_leaves_a_maximum():
 
 
 def test_newton_cg_solves_more_exactly_as_the_gradient_falls(x64):
-    hessian, rhs = positive_definite(30, condition=1000), np.ones(30)
-    path, _ = train(quadratic, ox.newton_cg(), np.zeros(30), 8, (hessian, rhs))
-    errors = np.linalg.norm(np.array(path) @ hessian - rhs, axis=1) / np.linalg.norm(rhs)
-    assert np.all(errors[1:] <= np.maximum(np.minimum(0.5, errors**0.5) * errors, 1e-12)[:-1])
+    hessian = positive_definite(30, condition=1000)
+    path, _ = train(
+        quadratic, ox.newton_cg(), np.linalg.solve(hessian, np.ones(30)), 7, (hessian, np.zeros(30))
+    )
+    errors = np.linalg.norm(np.array(path) @ hessian, axis=1) / 30**0.5
+    assert np.all(errors[1:] <= np.maximum(np.minimum(0.1, errors**0.5) * errors, 1e-12)[:-1])
 
 
 @pytest.mark.parametrize("link", [ox.scale_by_bfgs, ox.scale_by_lbfgs, ox.scale_by_newton])

@@ -48,8 +48,14 @@ def test_it_says_which_method_it_chose():
     assert ox.minimize(ROSENBROCK, ROSENBROCK_START).method == "levenberg_marquardt"
     assert ox.minimize(ROSENBROCK, ROSENBROCK_START, LM).method is None
     result = ox.minimize(rosenbrock, ROSENBROCK_START)
-    assert result.method == "lbfgs"
+    assert result.method == "bfgs"
     assert result.params == pytest.approx([1, 1], abs=1e-4)
+
+
+def test_it_chooses_no_matrix_that_is_too_large():
+    loss = ox.least_squares(lambda w, i: w[i] - 1)
+    result = ox.minimize(loss, np.zeros(20_000), batch=np.arange(20_000))
+    assert (result.method, result.status) == ("lbfgs", Status.CONVERGED)
 
 
 def test_resuming_goes_on_where_the_run_ended():
@@ -78,6 +84,14 @@ def test_a_diverging_run_returns_finite_weights():
 NOT_MINIMA = {
     "plateau": (lambda w: 4 * (1 - jnp.exp(-w @ w)), [-2.8, -2.5], optax.sgd(1e-4)),
     "flat to the last bit": (lambda w: 1 - jnp.exp(-w @ w), [30.0, 30.0], optax.sgd(0.1)),
+    "saddle": (lambda w: w[0] ** 2 - w[1] ** 2 + w[1] ** 4, [1.0, 0.0], ox.bfgs()),
+    "saddle of many weights": (lambda w: w[1:] @ w[1:] - w[0] ** 2, np.arange(99.0), ox.lbfgs()),
+    "plateau of many weights": (lambda w: 1 - jnp.exp(-w @ w), np.full(99, 9.0), ox.lbfgs()),
+    "a weight left behind": (
+        lambda w: jnp.mean((w[0] + (w[1] - 2e-9) * jnp.linspace(0, 1e9, 40) - 3) ** 2),
+        [0.0, 0.0],
+        optax.sgd(1e-18),
+    ),
     "maximum": (lambda w: jnp.cos(w[0]), [0.0], optax.sgd(0.1)),
     "rate too small": (rosenbrock, [-1.2, 1.0], optax.sgd(1e-12)),
     "valley floor": (
@@ -94,10 +108,31 @@ def test_a_stall_is_not_called_convergence(name):
     assert ox.minimize(loss, np.array(start), optimizer).status is Status.STALLED
 
 
-def test_a_pause_is_not_called_a_stall():
-    optimizer = optax.MultiSteps(optax.sgd(0.25), 30)
-    result = ox.minimize(lambda x: (x - 3) ** 2, 0.0, optimizer, max_steps=5000)
-    assert (result.status, result.params) == (Status.CONVERGED, pytest.approx(3))
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.MultiSteps(optax.sgd(0.25), 64),
+        optax.sgd(optax.linear_schedule(0, 0.25, 100, transition_begin=700)),
+    ],
+    ids=["MultiSteps", "late warm-up"],
+)
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_pause_is_not_called_a_stall(optimizer, batch_size):
+    options = {"batch": (np.ones(2), np.full(2, 3.0)), "batch_size": batch_size, "max_steps": 5000}
+    result = ox.minimize(LINE, 0.0, optimizer, **options)
+    assert (result.status, result.params) == (Status.CONVERGED, pytest.approx(3, rel=1e-3))
+
+
+def test_a_straight_line_over_large_inputs_is_solved_by_default():
+    x = np.linspace(0, 1e9, 40)
+    result = ox.minimize(lambda w: jnp.mean((w[0] + w[1] * x - (3 + 2e-9 * x)) ** 2), np.zeros(2))
+    assert result.params == pytest.approx([3, 2e-9], rel=1e-4)
+
+
+def test_the_target_is_not_claimed_for_earlier_weights():
+    options = {"batch": (POINTS, 9 * POINTS), "validation": (POINTS, POINTS), "target": 1e-3}
+    result = ox.minimize(LINE, 1.0, **options)
+    assert (result.status, result.params) == (Status.EARLY_STOPPED, 1)
 
 
 def test_the_tolerance_ends_a_run_sooner_in_any_units(x64):
@@ -217,6 +252,7 @@ BAD_CALLS = {
     "must return one real number": {"loss": lambda w: w},
     "must be a function": {"loss": 1.0},
     "takes no data": {"batch": POINTS},
+    "`state` does not belong": {"state": optax.adam(0.1).init(np.ones(2))},
     "has type int": {"params": np.array([1, 2])},
 }
 

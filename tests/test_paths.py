@@ -98,7 +98,7 @@ def test_one_example_with_many_residuals(jacobian, mode, x64):
     assert relative_error(first_step(loss, params, None, jacobian=jacobian), expected) < 1e-12
 
 
-@pytest.mark.parametrize("count", [6, 1400], ids=["wide", "tall"])
+@pytest.mark.parametrize("count", [6, 700], ids=["wide", "tall"])
 def test_terms_that_use_different_weights_differently(count, x64):
     laplacian, params, shapes = models.laplacian(np.float64)
     functions = {

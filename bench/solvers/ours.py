@@ -44,7 +44,11 @@ class Ours:
                 raise _OutOfTimeError(Finish(value, step))
 
         task = self.task
-        options = {"target": target, "max_steps": 10**9 if seconds else 2, "progress": watch}
+        options: dict[str, Any] = {
+            "target": target,
+            "max_steps": 10**9 if seconds else 2,
+            "progress": watch,
+        }
         try:
             result = ox.minimize(
                 self.loss, task.params, self.optimizer, batch=task.batch, **options

@@ -12,6 +12,8 @@ from optax_ext.checks import PyTree
 from optax_ext.curvature.jaxprs import has_forward_mode, has_reverse_mode
 from optax_ext.vectors import divide, flatten, norm, resolution, unflatten
 
+Product = Callable[[jax.Array], jax.Array]
+
 
 def value_and_grad(
     function: Callable[[PyTree], jax.Array], params: PyTree
@@ -22,9 +24,7 @@ def value_and_grad(
     return value, jax.tree.map(lambda g, p: jnp.asarray(g, p.dtype), grad, params)
 
 
-def hessian_product(
-    function: Callable[[PyTree], jax.Array], params: PyTree
-) -> Callable[[jax.Array], jax.Array]:
+def hessian_product(function: Callable[[PyTree], jax.Array], params: PyTree) -> Product:
     """Multiplies flat vectors by the Hessian of `function` at `params`."""
     weights = flatten(params)
 
@@ -45,3 +45,20 @@ def hessian_product(
         return (gradient(weights + offset) - gradient(weights - offset)) * (size / (2 * reach))
 
     return difference
+
+
+def balanced_hessian(
+    product: Product, like: jax.Array, columns_at_once: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """The whole Hessian in the units that make its diagonal ±1, and those units.
+
+    The rounding of its large entries then spares the small ones.
+    """
+    hessian = jax.lax.map(
+        lambda index: product(jax.nn.one_hot(index, like.size, dtype=like.dtype)),
+        jnp.arange(like.size),
+        batch_size=columns_at_once,
+    )
+    diagonal = jnp.abs(jnp.diagonal(hessian))
+    units = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, jnp.max(jnp.abs(hessian))))
+    return units[:, None] * hessian * units, units

@@ -4,6 +4,8 @@ A dense layer with rows `a ⊗ d` adds `(A Aᵀ) ∘ (D Dᵀ)`, so its cost foll
 number of weights, and its part of `J` is never formed.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,8 +46,8 @@ def _products(first: list[Block], second: list[Block]) -> list[jax.Array]:
     return [*factored, one @ other.T]
 
 
-def _factored_product(one: Outer, other: Outer) -> jax.Array:
-    def of_uses(k: jax.Array | int, j: jax.Array | int) -> jax.Array:
+def _factored_product(one: Any, other: Any) -> jax.Array:
+    def of_uses(k: Any, j: Any) -> jax.Array:
         return (one.left[:, k] @ other.left[:, j].T) * (one.right[:, k] @ other.right[:, j].T)
 
     uses, other_uses = one.left.shape[1], other.left.shape[1]

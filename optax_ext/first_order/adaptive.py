@@ -82,7 +82,7 @@ def scale_by_adadelta(
 def adadelta(
     learning_rate: Rate = 1.0, rho: Scalar = 0.9, eps: Scalar = 1e-6, initial_rms: Scalar = 0.0
 ) -> optax.GradientTransformation:
-    """`Δ = −g sqrt(D + ε) / sqrt(E + ε)`, `w += η Δ`, where `E` averages `g²` and `D` averages `Δ²`.
+    """`Δ = −g sqrt(D + ε) / sqrt(E + ε)`, `w += η Δ`, with averages `E` of `g²`, `D` of `Δ²`.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -100,7 +100,7 @@ def adadelta(
 
 
 class LpAdamState(NamedTuple):
-    count: jax.Array
+    steps: jax.Array
     mean: PyTree
     root: PyTree  # `v^(1/p)`, as `v` itself would overflow or underflow for a large `p`.
 
@@ -126,7 +126,7 @@ def scale_by_lp_adam(
         return larger * _root_of_one_plus(_power(divide(smaller, larger), p), p)
 
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, LpAdamState]:
-        count = optax.safe_increment(state.count)
+        count = optax.safe_increment(state.steps)
         mean = optax.tree.update_moment(updates, state.mean, b1, 1)
         root = jax.tree.map(accumulated, updates, state.root)
         direction = jax.tree.map(

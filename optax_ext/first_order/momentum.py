@@ -71,7 +71,7 @@ def nesterov(
 
 
 class NesterovState(NamedTuple):
-    count: jax.Array
+    steps: jax.Array
     velocity: PyTree
 
 
@@ -95,12 +95,12 @@ class _Nesterov(Link):
         gradient = functools.reduce(optax.tree.add, starmap(weighted_gradient, self.looks))
         if not inputs.is_gradient:
             gradient = _shaped_alike(gradient, inputs.completed())
-        rate = rate_at(self.learning_rate, state.count)
+        rate = rate_at(self.learning_rate, state.steps)
         velocity = optax.tree.cast_like(
             optax.tree.add_scale(coasting, rate, gradient), state.velocity
         )
         updates = optax.tree.cast_like(optax.tree.scale(-1, velocity), inputs.params)
-        return updates, NesterovState(optax.safe_increment(state.count), velocity)
+        return updates, NesterovState(optax.safe_increment(state.steps), velocity)
 
 
 def _shaped_alike(ahead: PyTree, inputs: Inputs) -> PyTree:

@@ -16,7 +16,7 @@ LEAST_GAIN, MOST_GAIN = 1e-6, 1e3
 
 
 class PerWeightState(NamedTuple):
-    count: jax.Array | None  # Only under a schedule.
+    steps: jax.Array | None  # Only under a schedule.
     last_value: jax.Array | None  # Only for a rule that compares losses.
     gain: PyTree
     memory: PyTree  # For each leaf, what the rule remembers of its gradients.
@@ -57,7 +57,7 @@ def per_weight(
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, value: Any = None
     ) -> tuple[PyTree, PerWeightState]:
-        rate = jnp.asarray(rate_at(learning_rate, state.count), working_dtype(updates))
+        rate = jnp.asarray(rate_at(learning_rate, state.steps), working_dtype(updates))
         least = LEAST_GAIN if floor is None else jnp.where(rate > 0, floor / rate, 1)
         most = MOST_GAIN if ceiling is None else jnp.where(rate > 0, ceiling / rate, 1)
         if compares_losses and value is None:
@@ -69,7 +69,8 @@ def per_weight(
 
         step = Step(rate, compares_losses and value > state.last_value, bounded)
 
-        gradients, structure = jax.tree.flatten(updates)
+        gradients = jax.tree.leaves(updates)
+        structure: Any = jax.tree.structure(updates)
         leaves = zip(
             gradients,
             jax.tree.leaves(state.gain),
@@ -78,7 +79,7 @@ def per_weight(
         )
         results = [leaf_rule(step, *leaf) for leaf in leaves]
         direction, gain, memory = (structure.unflatten(r[i] for r in results) for i in range(3))
-        count = None if state.count is None else optax.safe_increment(state.count)
+        count = None if state.steps is None else optax.safe_increment(state.steps)
         return direction, PerWeightState(count, value if compares_losses else None, gain, memory)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -112,7 +112,7 @@ class Line:
             step_size=self._sign * best.step_size,
             accepted=accepted,
             evaluations=evaluations + self._own_evaluations,
-            decrease=jnp.where(accepted, self.decrease(best), 0),
+            decrease=jnp.where(is_finite, self.decrease(best), old.decrease),
             blurred_steps=jnp.where(
                 has_clearly_fallen, 0, old.blurred_steps + (accepted & self.is_blurred(best))
             ),

@@ -88,6 +88,7 @@ def _ssbroyden(b: jax.Array, h: jax.Array, size: int) -> tuple[jax.Array, jax.Ar
 
 
 def _relative_metric(weights: jax.Array) -> jax.Array:
+    """The squared weights, with the largest as one. A weight of zero counts as the largest."""
     squares = (weights / jnp.max(jnp.abs(weights))) ** 2
     return jnp.where(squares > 0, squares, 1)
 

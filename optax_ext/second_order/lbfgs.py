@@ -52,7 +52,7 @@ class LBFGSMemory(NamedTuple):
     sy: jax.Array  # `s_i·y_j`, of which only the upper triangle is used.
     yy: jax.Array
     oldest: jax.Array  # Its place in the ring.
-    count: jax.Array
+    kept: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +76,7 @@ class _LBFGS(Direction):
         pairs = memory.pairs.at[memory.oldest].set(newest)
         oldest, count = (
             (memory.oldest + has_pair) % size,
-            jnp.minimum(memory.count + has_pair, size),
+            jnp.minimum(memory.kept + has_pair, size),
         )
 
         rows, age = pairs.reshape(2 * size, -1), jnp.arange(size)

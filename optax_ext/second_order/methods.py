@@ -3,6 +3,8 @@
 `update` needs `params` and `value_fn`, and gives the whole step: chain no learning rate after it.
 """
 
+from typing import TypeAlias
+
 import optax
 
 from optax_ext.checks import Scalar
@@ -14,8 +16,8 @@ from optax_ext.second_order.lbfgs import scale_by_lbfgs, scale_by_one_step_secan
 from optax_ext.second_order.newton import scale_by_newton, scale_by_newton_cg
 from optax_ext.second_order.searched import searched
 
-Search = optax.GradientTransformation | None
-Method = optax.GradientTransformationExtraArgs
+Search: TypeAlias = optax.GradientTransformation | None
+Method: TypeAlias = optax.GradientTransformationExtraArgs
 
 _WOLFE = scale_by_wolfe_linesearch()
 _WOLFE_UP_TO_ONE = scale_by_wolfe_linesearch(max_first_step=1.0)

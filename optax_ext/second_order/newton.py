@@ -1,7 +1,6 @@
 """Newton directions, from the whole Hessian or from its products with vectors."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import check_dense_size, checked_count, checked_max_size
-from optax_ext.curvature.derivatives import hessian_product
+from optax_ext.curvature.derivatives import Product, balanced_hessian, hessian_product
 from optax_ext.curvature.krylov import truncated_cg
 from optax_ext.second_order.direction import Direction, Move
 from optax_ext.vectors import all_finite, divide, norm
@@ -62,18 +61,8 @@ class _Newton(Direction):
 
     @jax.default_matmul_precision("highest")
     def direction(self, move: Move, memory: None) -> tuple[jax.Array, None]:
-        product, rhs = _free_product(move), move.updates
-        hessian = jax.lax.map(
-            lambda index: product(jax.nn.one_hot(index, rhs.size, dtype=rhs.dtype)),
-            jnp.arange(rhs.size),
-            batch_size=_COLUMNS_AT_ONCE,
-        )
-        # In units that give a diagonal of ones, the rounding of large entries spares small ones.
-        diagonal = jnp.abs(jnp.diagonal(hessian))
-        largest = jnp.max(jnp.abs(hessian))
-        units = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, largest))
-        hessian = units[:, None] * hessian * units
-
+        rhs = move.updates
+        hessian, units = balanced_hessian(_free_product(move), rhs, _COLUMNS_AT_ONCE)
         # The shift keeps rounding from making a huge step where the Hessian is singular.
         shifted = hessian + 4 * jnp.finfo(rhs.dtype).eps * jnp.eye(rhs.size, dtype=rhs.dtype)
         convex = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(shifted), units * rhs)
@@ -119,7 +108,7 @@ class _NewtonCG(Direction):
         return move.or_afresh(end.solution, is_usable), NewtonCGMemory(largest, end.products)
 
 
-def _free_product(move: Move) -> Callable[[jax.Array], jax.Array]:
+def _free_product(move: Move) -> Product:
     """Products with the Hessian of the weights that are not frozen."""
     product = hessian_product(move.inputs.loss, move.inputs.params)
     return lambda vector: move.free * product(move.free * vector)

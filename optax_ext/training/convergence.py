@@ -1,18 +1,27 @@
 """Whether the place where a run has stopped is a minimum."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optax_ext.checks import PyTree
-from optax_ext.curvature.derivatives import hessian_product
+from optax_ext.curvature.derivatives import Product, balanced_hessian, hessian_product
 from optax_ext.curvature.krylov import truncated_cg
-from optax_ext.vectors import dot, flatten, norm, resolution
+from optax_ext.vectors import divide, dot, flatten, norm, resolution
 
+_FEW_WEIGHTS = 64
 _MAX_PRODUCTS = 20
 
 
+class _Newton(NamedTuple):
+    step: jax.Array
+    is_convex: jax.Array
+    units: jax.Array | float  # In which lengths are compared.
+
+
+@jax.default_matmul_precision("highest")
 def is_minimum(
     loss: Callable[[PyTree], jax.Array],
     params: PyTree,
@@ -21,41 +30,41 @@ def is_minimum(
     tolerance: jax.Array,
     start_length: jax.Array,
 ) -> jax.Array:
-    """True if the curvature is positive, and a Newton step would barely change loss or weights.
+    """True if no curvature is negative, and a Newton step would barely change loss or weights.
 
-    Both changes are relative, so the answer does not depend on units. The step comes from a few
-    conjugate-gradient iterations.
+    Both changes are relative, so the answer does not depend on the units of the loss.
     """
     weights, gradient = flatten(params), flatten(grad)
     # A loss is flat to rounding within the square root of epsilon from its minimum.
     accuracy = resolution(params) ** 0.5
     tolerance = jnp.maximum(tolerance, accuracy)
+    solve = _exact if weights.size <= _FEW_WEIGHTS else _estimated
+    step, is_convex, units = solve(hessian_product(loss, params), gradient, accuracy)
 
-    # Each weight is measured by its own size, or else the stiffest would hide the others.
-    units = jnp.maximum(jnp.abs(weights), negligible_step(weights, tolerance, start_length))
-    units = jnp.where(units > 0, units, 1)
-    scale = units / jnp.max(units)
-    product = hessian_product(loss, params)
-
-    # A gradient of exactly zero leaves nothing to solve, but may be a plateau or a maximum.
-    is_stationary = jnp.all(gradient == 0)
-    rhs = jnp.where(
-        is_stationary, jnp.cos(jnp.arange(weights.size)).astype(scale.dtype), scale * gradient
-    )
-    newton = truncated_cg(
-        lambda vector: scale * product(scale * vector),
-        rhs,
-        accuracy**2,
-        jnp.where(is_stationary, 1, _MAX_PRODUCTS),
-    )
-    # Once the residual is small, the curvature that is left may be rounding.
-    is_convex = newton.is_inside | (norm(newton.residual) <= accuracy * norm(rhs))
-    step = scale * newton.solution
-    is_near = jnp.all(jnp.abs(step) <= tolerance * units)
+    is_near = norm(step / units) <= tolerance * norm(weights / units)
+    is_at_origin = norm(weights) + norm(step) <= tolerance**2 * start_length
     is_level = dot(gradient, step) / 2 <= tolerance * jnp.abs(value)
-    return is_convex & (is_stationary | is_near | is_level)
+    return is_convex & (is_near | is_at_origin | is_level)
 
 
-def negligible_step(weights: jax.Array, tolerance: jax.Array, start_length: jax.Array) -> jax.Array:
-    """A step length relative to the weights, which stays positive at a minimum in the origin."""
-    return tolerance * jnp.maximum(norm(weights), tolerance * start_length)
+def _exact(product: Product, gradient: jax.Array, accuracy: float) -> _Newton:
+    hessian, units = balanced_hessian(product, gradient, columns_at_once=None)
+    values, vectors = jnp.linalg.eigh(hessian)
+    shares = (units * gradient) @ vectors / jnp.maximum(jnp.abs(values), accuracy**2)
+    return _Newton(units * (vectors @ shares), values[0] > -accuracy * values[-1], units)
+
+
+def _estimated(product: Product, gradient: jax.Array, accuracy: float) -> _Newton:
+    """By conjugate gradients, which also start from a probe: the gradient can miss a saddle."""
+    probe = jnp.cos(jnp.arange(gradient.size, dtype=gradient.dtype))
+    curvature = divide(norm(product(probe)), norm(probe))
+
+    # The shifts keep the rounding in flat directions from passing for negative curvature.
+    def solve(problem: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rhs, shift = problem
+        end = truncated_cg(lambda v: product(v) + shift * v, rhs, accuracy**2, _MAX_PRODUCTS)
+        return end.solution, end.is_inside | (norm(end.residual) <= accuracy * norm(rhs))
+
+    shifts = curvature * jnp.array([0, accuracy], gradient.dtype)
+    steps, are_convex = jax.lax.map(solve, (jnp.stack([gradient, probe]), shifts))
+    return _Newton(steps[0], are_convex.all(), 1.0)

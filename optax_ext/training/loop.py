@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import PyTree
+from optax_ext.checks import PyTree, is_traced
 from optax_ext.training.log import Log, is_kept
 from optax_ext.training.problem import Problem
 from optax_ext.training.result import History, Result, Status
@@ -29,7 +29,14 @@ class Run(NamedTuple):
 
 @jax.jit
 def start(problem: Problem, params: PyTree, state: PyTree) -> Run:
-    state = problem.optimizer.init(params) if state is None else state
+    fresh = problem.optimizer.init(params)
+    if state is None:
+        state = fresh
+    elif jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, fresh):
+        raise ValueError(
+            "`state` does not belong to this optimizer and these weights. Pass the optimizer that "
+            "made it, or leave `state` out to start afresh."
+        )
     if problem.sampler is None:
         value, grad = problem.value_and_grad(params, problem.batch)
     else:
@@ -58,8 +65,7 @@ def start(problem: Problem, params: PyTree, state: PyTree) -> Run:
 
 def advance(problem: Problem, run: Run, until: Any) -> Run:
     """Goes on until a stop rule holds, or a round ends at or past step `until`. Consumes `run`."""
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((problem, run)))
-    return (_advance if is_traced else _advance_in_place)(problem, run, until)
+    return (_advance if is_traced((problem, run)) else _advance_in_place)(problem, run, until)
 
 
 @jax.jit
@@ -106,6 +112,9 @@ def _finish(problem: Problem, run: Run) -> Result:
     if run.early_stopping is not None or problem.sampler is not None:
         value = problem.value(params)
     status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
+    # The weights that are best on the validation data may come from before the target was reached.
+    is_short = (status == Status.TARGET_REACHED) & (score is not None) & (value > problem.target)
+    status = jnp.where(is_short, jnp.int32(Status.EARLY_STOPPED), status)
     return Result(params, value, step, status, history, run.state, score, method=None)
 
 

@@ -13,13 +13,15 @@ from optax_ext.checks import (
     check_non_negative,
     check_range,
     checked_count,
+    checked_max_size,
     checked_weights,
+    is_traced,
 )
 from optax_ext.objectives.least_squares import LeastSquares
 from optax_ext.objectives.plain import Objective, as_objective
 from optax_ext.protocol import as_pytree, optimizer_as_pytree
 from optax_ext.second_order.levenberg_marquardt import levenberg_marquardt
-from optax_ext.second_order.methods import lbfgs
+from optax_ext.second_order.methods import bfgs, lbfgs
 from optax_ext.training import loop
 from optax_ext.training.log import trimmed
 from optax_ext.training.problem import Problem
@@ -28,6 +30,7 @@ from optax_ext.training.result import History, Result, Status
 from optax_ext.training.sampling import Resampled, make_sampler
 
 _NOISY_TOLERANCE = 1e-4
+_DENSE_WEIGHTS = 2048  # Up to here, reading a dense matrix costs no more than a typical gradient.
 
 
 def minimize(
@@ -83,11 +86,11 @@ def minimize(
         CONVERGED 3.0000
     """
     loss, params, method = as_objective(loss), checked_weights(params), None
-    if optimizer is None:
-        method, optimizer = _choose_optimizer(loss)
     sampler = make_sampler(loss, batch, batch_size, resample, resample_every, key)
     if batch is None and isinstance(sampler, Resampled):
         batch = sampler.batch(0)
+    if optimizer is None:
+        method, optimizer = _choose_optimizer(loss, params, batch, context, batch_size)
     if tolerance is None:
         tolerance = 0.0 if sampler is None else _NOISY_TOLERANCE
     check_non_negative("tolerance", tolerance)
@@ -117,10 +120,16 @@ def minimize(
     return _for_python(dataclasses.replace(loop.finish(problem, run), method=method))
 
 
-def _choose_optimizer(loss: Objective) -> tuple[str, optax.GradientTransformation]:
+def _choose_optimizer(
+    loss: Objective, params: PyTree, batch: PyTree, context: PyTree, batch_size: int | None
+) -> tuple[str, optax.GradientTransformation]:
+    size = optax.tree.size(params)
     if isinstance(loss, LeastSquares):
-        return "levenberg_marquardt", levenberg_marquardt()
-    return "lbfgs", lbfgs()
+        terms = loss.bind(batch, context).values()
+        residuals = sum(min(t.count, batch_size or t.count) * t.width(params) for t in terms)
+        if min(size, residuals) <= checked_max_size(None):
+            return "levenberg_marquardt", levenberg_marquardt()
+    return ("bfgs", bfgs()) if size <= _DENSE_WEIGHTS else ("lbfgs", lbfgs())
 
 
 def _number(value: Scalar) -> Scalar:
@@ -129,7 +138,7 @@ def _number(value: Scalar) -> Scalar:
 
 
 def _for_python(result: Result) -> Result:
-    if isinstance(result.status, jax.core.Tracer):
+    if is_traced(result):
         return result
     history = result.history
     scores = () if history.validation is None else trimmed(*history[3:])

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-import jax
 from tqdm.auto import tqdm
 
+from optax_ext.checks import is_traced
 from optax_ext.training import loop
 from optax_ext.training.problem import Problem
 from optax_ext.training.stopping import RUNNING
@@ -20,7 +20,7 @@ def advance_with_reports(
     problem: Problem, run: loop.Run, report: Report | Literal[True]
 ) -> loop.Run:
     """Finishes the run. `report` gets the step and the loss; True stands for a progress bar."""
-    if isinstance(run.status, jax.core.Tracer):
+    if is_traced((problem, run)):
         raise ValueError(
             "`progress` cannot report from inside `jit` or `vmap`. Leave it out there."
         )

@@ -7,20 +7,18 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree
-from optax_ext.training.convergence import is_minimum, negligible_step
+from optax_ext.training.convergence import is_minimum
 from optax_ext.training.log import Log
 from optax_ext.training.problem import Problem
 from optax_ext.training.result import Status
+from optax_ext.training.sampling import CHEAP_STEPS
 from optax_ext.training.states import default_patience
 from optax_ext.vectors import all_finite, flatten, norm
 
 RUNNING = 0
 
-# A method starts afresh after a failed step, so only the second failure in a row is final. Without
-# a descent test, zero updates may be a pause: a warm-up, or `optax.MultiSteps` at work.
+# A method starts afresh after a failed step, so only the second failure in a row is final.
 _FAILED_STEPS = 2
-_STILL_STEPS = 50
-
 _QUIET_ROUNDS = 2
 _NOISY_ROUNDS = 10  # What is measured on changing batches needs this many rounds to show a trend.
 
@@ -72,18 +70,21 @@ class Progress(NamedTuple):
         weights, tolerance = flatten(new.params), problem.tolerance
         moved = norm(weights - flatten(old.params))
         still_steps = jnp.where(moved == 0, self.still_steps + new.step - old.step, 0)
-        is_stuck = still_steps >= _STILL_STEPS
+        # Standing still may be a pause, such as a warm-up, so it must last for half of the run.
+        is_stuck = still_steps >= jnp.maximum(CHEAP_STEPS, problem.max_steps // 2)
 
         if problem.sampler is None:
-            is_short = moved < negligible_step(weights, tolerance, self.start_length)
+            # The start gives the weights a scale, also at a minimum in the origin.
+            is_short = moved < tolerance * jnp.maximum(norm(weights), tolerance * self.start_length)
             is_quiet = is_short | (jnp.abs(new.value - old.value) < tolerance * jnp.abs(new.value))
         else:
             is_quiet = (tolerance > 0) & (self.lowest - new.value <= tolerance * jnp.abs(new.value))
-        quiet_rounds = jnp.where(is_quiet, self.quiet_rounds + 1, 0)
+        quiet_rounds = jnp.where(is_quiet | (moved == 0), self.quiet_rounds + 1, 0)
 
         if problem.sampler is not None:
             # Noise hides a slow descent, the longer the slower it is.
-            is_stuck |= quiet_rounds >= jnp.maximum(_NOISY_ROUNDS, rounds // 2)
+            has_waited = quiet_rounds >= jnp.maximum(_NOISY_ROUNDS, rounds // 2)
+            is_stuck |= is_quiet & has_waited & (quiet_rounds < rounds)
         elif accepted is not None:
             is_stuck |= ~accepted & (still_steps >= _FAILED_STEPS)
         return self._replace(
