@@ -90,7 +90,7 @@ NOT_MINIMA = {
     "a weight left behind": (
         lambda w: jnp.mean((w[0] + (w[1] - 2e-9) * jnp.linspace(0, 1e9, 40) - 3) ** 2),
         [0.0, 0.0],
-        optax.sgd(1e-18),
+        ox.lbfgs(),
     ),
     "maximum": (lambda w: jnp.cos(w[0]), [0.0], optax.sgd(0.1)),
     "rate too small": (rosenbrock, [-1.2, 1.0], optax.sgd(1e-12)),

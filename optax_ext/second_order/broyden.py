@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import check_dense_size, checked_max_size
+from optax_ext.curvature.derivatives import balanced_hessian, hessian_product
 from optax_ext.second_order.direction import Direction, Move, headroom
 from optax_ext.second_order.inverse_hessian import InverseHessian
 from optax_ext.vectors import all_finite, dot, flatten, matmul
@@ -87,6 +88,15 @@ def _ssbroyden(b: jax.Array, h: jax.Array, size: int) -> tuple[jax.Array, jax.Ar
     return optax.tree.where(is_defined, (tau, (1 - theta) / sigma), _ssbfgs(b, h, size))
 
 
+def _own_units(move: Move) -> jax.Array:
+    """A diagonal `H` that follows each weight's units: by its curvature, for few weights."""
+    loss, params = move.inputs.loss, move.inputs.params
+    if loss is None or move.s.size > _FEW_WEIGHTS:
+        return _relative_metric(flatten(params))
+    _, units = balanced_hessian(hessian_product(loss, params), move.s, columns_at_once=None)
+    return _relative_metric(units)
+
+
 def _relative_metric(weights: jax.Array) -> jax.Array:
     """The squared weights, with the largest as one. A weight of zero counts as the largest."""
     squares = (weights / jnp.max(jnp.abs(weights))) ** 2
@@ -96,7 +106,7 @@ def _relative_metric(weights: jax.Array) -> jax.Array:
 class BroydenMemory(NamedTuple):
     inverse_hessian: InverseHessian
     is_scaled: jax.Array  # False while `H` is a bare diagonal.
-    is_relative: jax.Array  # Whether `H` started from the squared weights, not the identity.
+    is_relative: jax.Array  # Whether `H` started in the weights' own units.
     last_energy: jax.Array  # `g·Hg` of the last direction.
 
 
@@ -142,7 +152,9 @@ class _Broyden(Direction):
         is_relative = memory.is_relative ^ move.has_failed
 
         def restarted() -> tuple[jax.Array, jax.Array]:
-            metric = jnp.where(is_relative, _relative_metric(flatten(move.inputs.params)), 1)
+            metric = jax.lax.cond(
+                restarts & is_relative, lambda: _own_units(move), lambda: jnp.ones_like(s)
+            )
             metric = jnp.where(restarts, metric, matrix.diagonal)
             return metric, dot(move.updates, metric * move.updates)
 
