@@ -12,10 +12,11 @@ from optax_ext.link import Inputs
 from optax_ext.vectors import all_finite, divide, dot, flatten, norm, unflatten, working_dtype
 
 # Values within this many roundings of each other cannot be told apart, so slopes judge the step.
-_BLUR = 4
-# Slopes are noisy too, and would keep the weights wandering at a minimum. So they may judge only
-# this many steps, until the loss has clearly fallen again.
-_BLURRED_STEPS = 20
+# A loss with more weights has more terms to round.
+_LEAST_BLUR, _MOST_BLUR = 4, 64
+# Slopes are noisy too, and would keep the weights wandering at a minimum. So they may judge only so
+# many steps, and a measured decrease earns steps back. More weights take longer to cross a plateau.
+_FEWEST_BLURRED, _MOST_BLURRED = 20, 500
 
 
 class LineSearchState(NamedTuple):
@@ -79,8 +80,11 @@ class Line:
 
         value_dtype = jax.eval_shape(self.loss, self.params).dtype
         epsilon = max(float(jnp.finfo(dtype).eps) for dtype in (value_dtype, self.dtype))
-        self._rounding = _BLUR * epsilon * jnp.abs(value)
-        self.blur = jnp.where(state.blurred_steps < _BLURRED_STEPS, self._rounding, -1)
+        self._rounding = (
+            min(max(_LEAST_BLUR, direction.size), _MOST_BLUR) * epsilon * jnp.abs(value)
+        )
+        allowed = min(max(_FEWEST_BLURRED, 8 * direction.size), _MOST_BLURRED)
+        self.blur = jnp.where(state.blurred_steps < allowed, self._rounding, -1)
 
     def at(self, step_size: jax.Array) -> Trial:
         """One evaluation. Where anything is not finite, the value is infinite."""
@@ -104,7 +108,8 @@ class Line:
         moved = flatten(optax.apply_updates(self.params, updates))
         accepted = (best.step_size > 0) & all_finite(moved) & jnp.any(moved != flatten(self.params))
         best = optax.tree.where(accepted, best, self.origin)
-        has_clearly_fallen = self.origin.value - best.value > _BLURRED_STEPS * self._rounding
+        earned = jnp.nan_to_num((self.origin.value - best.value) / (2 * self._rounding))
+        spent = old.blurred_steps + (accepted & self.is_blurred(best))
         is_finite = all_finite((best.value, best.grad))
         return jax.tree.map(lambda leaf: jnp.where(accepted, leaf, 0), updates), LineSearchState(
             value=jnp.where(is_finite, best.value, old.value),
@@ -113,8 +118,8 @@ class Line:
             accepted=accepted,
             evaluations=evaluations + self._own_evaluations,
             decrease=jnp.where(is_finite, self.decrease(best), old.decrease),
-            blurred_steps=jnp.where(
-                has_clearly_fallen, 0, old.blurred_steps + (accepted & self.is_blurred(best))
+            blurred_steps=jnp.maximum(
+                0, spent - jnp.clip(earned, 0, _MOST_BLURRED).astype(jnp.int32)
             ),
         )
 

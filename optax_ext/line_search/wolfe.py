@@ -13,6 +13,7 @@ from optax_ext.line_search.line import Line, LineSearchState, Trial, first_step_
 from optax_ext.link import Inputs, Link
 
 _MAX_GROWTH = 10
+_NOISE = 64  # A loss whose terms cancel can be off by this many times the blur.
 
 
 def scale_by_wolfe_linesearch(
@@ -129,6 +130,10 @@ class _Wolfe(Link):
         other = optax.tree.where(
             is_better, optax.tree.where(has_turned, before, search.other), tried
         )
+        # A value that rounding may have raised closes no bracket while the slope still falls.
+        may_be_noise = jnp.abs(trial.value - origin.value) <= _NOISE * line.blur
+        goes_further = may_be_noise & (trial.slope < 0) & jnp.isinf(search.other.step_size)
+        other = optax.tree.where(goes_further, search.other, other)
         best = optax.tree.where(is_better, trial, best)
         step_size = jnp.where(
             jnp.isinf(other.step_size),
