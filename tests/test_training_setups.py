@@ -56,12 +56,14 @@ def test_a_frozen_leaf_stays(function, a):
     assert path[-1] == {"a": pytest.approx(a), "b": 1}
 
 
-def test_value_and_grad_may_be_left_out_and_unknown_keywords_are_ignored():
+def test_value_and_grad_may_be_left_out_and_unknown_keywords_are_ignored(x64):
     params = jnp.array(ROSENBROCK_START)
     updates, _ = LM.update(
         jax.grad(ROSENBROCK)(params), LM.init(params), params, value_fn=ROSENBROCK, epoch="first"
     )
-    assert params + updates == pytest.approx(flat(train(ROSENBROCK, LM, params, 1)[0][1]), rel=1e-5)
+    assert params + updates == pytest.approx(
+        flat(train(ROSENBROCK, LM, params, 1)[0][1]), rel=1e-12
+    )
 
 
 def test_nnx_optimizer():

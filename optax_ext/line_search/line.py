@@ -117,7 +117,7 @@ class Line:
             step_size=self._sign * best.step_size,
             accepted=accepted,
             evaluations=evaluations + self._own_evaluations,
-            decrease=jnp.where(is_finite, self.decrease(best), old.decrease),
+            decrease=jnp.select([accepted, ~is_finite], [self.decrease(best), old.decrease]),
             blurred_steps=jnp.maximum(
                 0, spent - jnp.clip(earned, 0, _MOST_BLURRED).astype(jnp.int32)
             ),
