@@ -31,7 +31,7 @@ def test_the_demo():
 def test_the_demo_runs_outside_the_checkout(source, tmp_path):
     run(sys.executable, "-m", "venv", "fresh", cwd=tmp_path)
     python = tmp_path / "fresh" / "bin" / "python"
-    location = f"git+{ROOT.as_uri()}"
+    location = f"git+file://localhost{ROOT}"  # Older pips want a host.
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
         location = next(tmp_path.glob("*.whl")).as_uri()

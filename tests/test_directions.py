@@ -122,7 +122,7 @@ def directions(gradients, *settings):
 
 @pytest.mark.parametrize("scale", [1.0, 1e-25, 1e25])
 @pytest.mark.parametrize(
-    ("formula", "beta"), zip(FORMULAS, [3 / 4, 5 / 4, 3 / 2, 5 / 2, 13 / 2], strict=True)
+    ("formula", "beta"), [*zip(FORMULAS, [3 / 4, 5 / 4, 3 / 2, 5 / 2, 13 / 2], strict=True)]
 )
 def test_formulas_by_hand(formula, beta, scale):
     direction = directions(scale * np.array([[2, 0], [1, 2]]), formula, None)
