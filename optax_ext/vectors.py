@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -33,14 +33,18 @@ def spacing(tree: PyTree) -> jax.Array:
 
 def flatten(tree: PyTree, dtype: np.dtype | None = None) -> jax.Array:
     dtype = working_dtype(tree) if dtype is None else dtype
-    parts = [jnp.ravel(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)]
-    *starts, size = itertools.accumulate((part.size for part in parts), initial=0)
-    if size < _LONG or len(parts) == 1:
+    return join([jnp.ravel(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)])
+
+
+def join(parts: Sequence[jax.Array]) -> jax.Array:
+    """`jnp.concatenate`, for arrays of one type."""
+    if len(parts) == 1 or sum(part.size for part in parts) < _LONG:
         return jnp.concatenate(parts)
-    vector = jnp.zeros(size, dtype)
+    *starts, length = itertools.accumulate(map(len, parts), initial=0)
+    joined = jnp.zeros((length, *parts[0].shape[1:]), parts[0].dtype)
     for start, part in zip(starts, parts, strict=True):
-        vector = jax.lax.dynamic_update_slice(vector, part, (start,))
-    return vector
+        joined = jax.lax.dynamic_update_slice_in_dim(joined, part, start, 0)
+    return joined
 
 
 def unflatten(vector: jax.Array, like: PyTree) -> PyTree:
@@ -64,7 +68,8 @@ def dot(first: jax.Array, second: jax.Array) -> jax.Array:
 def norm(vector: jax.Array) -> jax.Array:
     """The Euclidean norm, also where the squares would overflow or underflow."""
     unit = largest(vector)
-    scaled = divide(vector, unit)
+    # Not `divide`, whose zero would hide NaNs: XLA's CPU maximum of a long vector can skip them.
+    scaled = vector / jnp.where(unit == 0, 1, unit)
     return unit * jnp.sqrt(dot(scaled, scaled))
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from optax_ext.checks import PyTree
 from optax_ext.curvature.jaxprs import Outer
 from optax_ext.curvature.rows import columns
+from optax_ext.vectors import join
 
 # Narrower panels, or more of them, lose more in speed than they save in work.
 _PANEL_WIDTH = 128
@@ -87,7 +88,7 @@ def _cut(leaves: list[_Panel], width: int) -> list[_Panel]:
         if is_alone:
             panels.extend(run)
         else:
-            joined = jnp.concatenate([_matrix(leaf) for leaf in run])
+            joined = join([_matrix(leaf) for leaf in run])
             panels.extend(jnp.array_split(joined, max(1, len(joined) // width)))
     return panels
 
