@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optax_ext as ox
+from optax_ext.curvature import wide
 from optax_ext.curvature.jaxprs import Outer
 from optax_ext.curvature.linearization import Linearization
 from optax_ext.flax import MLP
@@ -207,3 +208,10 @@ def test_the_jacobian_is_never_whole(count, hidden, megabytes, clipped):
     if clipped:
         optimizer = optax.chain(optax.clip_by_global_norm(1), optimizer)
     assert scratch_bytes(loss, optimizer, params, batch) < megabytes * 1e6
+
+
+@pytest.mark.parametrize("name", ["linen, three outputs", "laplacian"])
+def test_a_gram_matrix_made_in_strips(name, x64, monkeypatch):
+    monkeypatch.setattr(wide, "_STRIP_ROWS", 2)
+    function, params, shapes = MODELS[name](np.float64)
+    check_step(function, params, examples(shapes, 7, np.float64), np.float64)

@@ -4,6 +4,8 @@ A dense layer with rows `a ⊗ d` adds `(A Aᵀ) ∘ (D Dᵀ)`, so its cost foll
 number of weights, and its part of `J` is never formed.
 """
 
+import itertools
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -12,17 +14,31 @@ import numpy as np
 
 from optax_ext.curvature.jaxprs import Outer
 from optax_ext.curvature.rows import Block, columns
-from optax_ext.sharding import replicated, spread
+from optax_ext.sharding import count_devices, replicated, spread
+
+_STRIPS, _STRIP_ROWS = 3, 200
 
 
 def gram_matrix(terms: list[list[Block]], rows: list[int], dtype: np.dtype) -> jax.Array:
     """`JJᵀ` from the blocks and row counts of all terms. Only its upper triangle may be read."""
+    strips = [strip for term in zip(terms, rows, strict=True) for strip in _strips(*term)]
 
     def part(i: int, j: int) -> jax.Array:
-        zeros = jnp.zeros((rows[i], rows[j]), dtype)
-        return zeros if j < i else replicated(sum(_products(terms[i], terms[j]), zeros))
+        (first, height), (second, width) = strips[i], strips[j]
+        zeros = jnp.zeros((height, width), dtype)
+        return zeros if j < i else replicated(sum(_products(first, second), zeros))
 
-    return jnp.block([[part(i, j) for j in range(len(terms))] for i in range(len(terms))])
+    return jnp.block([[part(i, j) for j in range(len(strips))] for i in range(len(strips))])
+
+
+def _strips(blocks: list[Block], rows: int) -> list[tuple[list[Block], int]]:
+    """Groups of rows with their counts. XLA has no symmetric product, but each pair needs one."""
+    if rows < _STRIPS * _STRIP_ROWS or count_devices(blocks) > 1:
+        return [(blocks, rows)]
+    edges = itertools.pairwise(rows * strip // _STRIPS for strip in range(_STRIPS + 1))
+    return [
+        (jax.tree.map(itemgetter(slice(start, end)), blocks), end - start) for start, end in edges
+    ]
 
 
 def is_cheaper_factored(first: Block, second: Block) -> bool:
