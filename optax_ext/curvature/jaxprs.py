@@ -1,4 +1,4 @@
-"""Everything that reads jaxprs: which derivatives a model has, and where its dense layers are.
+"""What a model's jaxpr tells: which derivatives it has, and where its dense layers are.
 
 For one example, the gradient of a dense kernel is an outer product of two short vectors. Finding
 it in the traced gradient works for any model library, and a miss costs time but never accuracy.

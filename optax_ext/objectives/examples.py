@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ext.checks import PyTree
+from optax_ext.objectives.narrow import map_narrow
 from optax_ext.sharding import count_devices, on_each_device, replicated, spread
 
 # Larger batches go through the model in chunks of this size, and are recomputed on the way back,
@@ -17,10 +18,11 @@ _EXAMPLES_AT_ONCE = 32_768
 def map_examples(function: Callable[[PyTree], PyTree], examples: PyTree, count: int) -> PyTree:
     """The results for each example, stacked."""
     devices = count_devices(examples)
-    if count <= _EXAMPLES_AT_ONCE * devices:
-        results = jax.vmap(function, axis_size=count)(spread(examples))
-        return results if devices == 1 else spread(results)
-    return map_in_chunks(jax.checkpoint(function), examples, count, _EXAMPLES_AT_ONCE)
+    if count > _EXAMPLES_AT_ONCE * devices:
+        return map_in_chunks(jax.checkpoint(function), examples, count, _EXAMPLES_AT_ONCE)
+    if devices == 1:
+        return map_narrow(function, examples, count)
+    return spread(jax.vmap(function)(spread(examples)))
 
 
 def map_in_chunks(
