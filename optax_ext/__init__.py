@@ -38,11 +38,13 @@ from optax_ext.second_order.conjugate_gradient import (
     scale_by_conjugate_gradient,
 )
 from optax_ext.second_order.gauss_newton import GaussNewtonState, gauss_newton
+from optax_ext.second_order.kronecker_lbfgs import scale_by_kronecker_lbfgs
 from optax_ext.second_order.lbfgs import scale_by_lbfgs, scale_by_one_step_secant
 from optax_ext.second_order.levenberg_marquardt import LevenbergMarquardtState, levenberg_marquardt
 from optax_ext.second_order.methods import (
     bfgs,
     conjugate_gradient,
+    kronecker_lbfgs,
     lbfgs,
     newton,
     newton_cg,
@@ -84,6 +86,7 @@ __all__ = [
     "gauss_newton",
     "hager_zhang",
     "hestenes_stiefel",
+    "kronecker_lbfgs",
     "lbfgs",
     "least_squares",
     "levenberg_marquardt",
@@ -107,6 +110,7 @@ __all__ = [
     "scale_by_brent_linesearch",
     "scale_by_conjugate_gradient",
     "scale_by_delta_bar_delta",
+    "scale_by_kronecker_lbfgs",
     "scale_by_lbfgs",
     "scale_by_lp_adam",
     "scale_by_moller_step",

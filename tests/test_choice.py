@@ -1,5 +1,6 @@
 """The method that `minimize` takes when it is given none: the table of docs/choosing.md."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -12,6 +13,9 @@ from optax_ext.training.choice import choose_optimizer
 LOSSES = {
     "squares": ox.least_squares(lambda w, example: example[0] * w.sum() - example[1]),
     "supervised": ox.supervised(lambda w, x: x * w.sum(), optax.huber_loss),
+    "two terms": ox.least_squares(
+        {"a": lambda w, example: w.sum() - example, "b": lambda w: w.sum()}
+    ),
     "plain": lambda w, batch: jnp.sum(w**2),
 }
 
@@ -36,3 +40,42 @@ LOSSES = {
 def test_the_choice_follows_the_sizes(loss, weights, examples, batch_size, method):
     arguments = as_objective(LOSSES[loss]), jnp.zeros(weights), (np.ones(examples),) * 2
     assert choose_optimizer(*arguments, None, batch_size)[0] == method
+
+
+@pytest.mark.parametrize(
+    ("loss", "dtype", "weights", "examples", "method"),
+    [
+        ("squares", np.float32, 1000, 5000, "ssbroyden"),
+        ("squares", np.float32, 1010, 5000, "kronecker_lbfgs"),
+        ("squares", np.float32, 1010, 200, "levenberg_marquardt"),
+        ("squares", np.float32, 40_000, 1599, "levenberg_marquardt"),
+        ("squares", np.float32, 40_000, 1600, "kronecker_lbfgs"),
+        ("two terms", np.float32, 3000, 5000, "ssbroyden"),
+        ("two terms", np.float32, 3010, 1000, "kronecker_lbfgs"),
+        ("squares", np.float64, 3000, 5000, "ssbroyden"),
+        ("squares", np.float64, 3010, 4096, "levenberg_marquardt"),
+        ("squares", np.float64, 3010, 4097, "kronecker_lbfgs"),
+        ("supervised", np.float32, 1000, 1000, "lbfgs"),
+        ("supervised", np.float64, 1010, 1000, "kronecker_lbfgs"),
+        ("plain", np.float32, 5000, 1000, "lbfgs"),
+    ],
+)
+def test_the_choice_for_weights_in_matrices(loss, dtype, weights, examples, method, x64):
+    batch = {"a": np.ones(examples)} if loss == "two terms" else (np.ones(examples),) * 2
+    arguments = as_objective(LOSSES[loss]), jnp.zeros((10, weights // 10), dtype), batch
+    assert choose_optimizer(*arguments, None, None)[0] == method
+
+
+def test_a_second_choice_traces_nothing():
+    loss = ox.supervised(lambda w, x: x * w.sum(), optax.huber_loss)
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event)
+
+    arguments = loss, jnp.zeros(5), (np.ones(9),) * 2, None, None
+    choose_optimizer(*arguments)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    choose_optimizer(*arguments)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not events

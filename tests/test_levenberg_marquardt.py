@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optax_ext as ox
+from optax_ext.vectors import norm
 from tests import models
 from tests.helpers import ROSENBROCK_START, doubled, flat, random_tree, rosenbrock_residuals, train
 
@@ -211,3 +212,47 @@ BAD_CALLS = {
 def test_bad_input(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD_CALLS[message]()
+
+
+@pytest.mark.parametrize("corrections", [0, 1, 2])
+def test_corrections_follow_a_trace_computed_by_hand(corrections, x64):
+    # For r = eˣ − 0.01 at zero, J and the second derivative are 1, and μ is `initial_damping`.
+    damping = 0.1
+    velocity = -0.99 / (1 + damping)
+    step = velocity - velocity**2 / 2 / (1 + damping)
+    for _ in range(corrections):
+        if 0.99**2 - (np.exp(step) - 0.01) ** 2 >= 0.95 * (0.99**2 - (0.99 + velocity) ** 2):
+            break
+        step -= (np.exp(step) - 1 - velocity) / (1 + damping)
+
+    optimizer = ox.levenberg_marquardt(damping, corrections=corrections)
+    path, _ = train(ox.least_squares(lambda x: jnp.exp(x) - 0.01), optimizer, 0.0, 1)
+    assert path[1] == pytest.approx(step, rel=1e-13)
+
+
+def test_corrections_save_steps_in_a_curved_valley(x64):
+    loss = ox.least_squares(lambda w: (1e4 * (w[1] - jnp.sin(w[0])), w[0] - 10))
+    plain, corrected = (
+        ox.minimize(loss, np.zeros(2), ox.levenberg_marquardt(corrections=count), target=1e-20)
+        for count in (None, 8)
+    )
+    assert corrected.params == pytest.approx([10, np.sin(10)])
+    assert corrected.steps < 0.7 * plain.steps
+
+
+def test_corrections_need_the_geodesic_step():
+    with pytest.raises(ValueError, match="geodesic=False"):
+        ox.levenberg_marquardt(geodesic=False, corrections=2)
+
+
+@pytest.mark.parametrize("count", [100, 5000])
+def test_a_failed_factorisation_gets_more_damping_at_any_size(count):
+    # The two weights act alike, so float32 cannot factorise with so little damping.
+    loss = ox.least_squares(lambda w, x: (w[0] + w[1]) * x - 1)
+    optimizer = ox.levenberg_marquardt(1e-12)
+    result = ox.minimize(loss, np.zeros(2, "f"), optimizer, batch=np.ones(count, "f"), max_steps=1)
+    assert result.value < 1e-6
+
+
+def test_the_length_of_a_long_vector_of_nans_is_nan():
+    assert np.isnan(jax.jit(norm)(jnp.full(5000, jnp.nan)))

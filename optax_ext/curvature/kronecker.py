@@ -36,9 +36,14 @@ class Estimate(NamedTuple):
     diagonal: jax.Array
 
     def solve(self, shift: jax.Array, vector: jax.Array) -> jax.Array:
-        inward = self._turned(self.axes, vector)
-        backward = jax.tree.map(jnp.transpose, self.axes)
-        return self._turned(backward, inward / (self.diagonal + shift))
+        return self.outward(self.inward(vector) / (self.diagonal + shift))
+
+    def inward(self, vector: jax.Array) -> jax.Array:
+        """The vector's coordinates along the axes."""
+        return self._turned(self.axes, vector)
+
+    def outward(self, coordinates: jax.Array) -> jax.Array:
+        return self._turned(jax.tree.map(jnp.transpose, self.axes), coordinates)
 
     def _turned(self, axes: list[Axes], vector: jax.Array) -> jax.Array:
         parts = jax.lax.split(vector, [math.prod(shape) for shape in self.shapes])
@@ -46,13 +51,28 @@ class Estimate(NamedTuple):
         return flatten([_turned(pair, part.reshape(shape)) for pair, part, shape in leaves])
 
 
-def kronecker_estimate(linear: Linearization, max_side: int) -> Estimate:
-    """Sides longer than `max_side` are not turned. Its trace is that of `JᵀJ`."""
+def unturned_estimate(params: PyTree, max_side: int) -> Estimate:
+    """The identity, for a state that is laid out before the loss is known."""
+    shapes, ones = list(map(_matrix_shape, jax.tree.leaves(params))), jnp.ones_like(flatten(params))
+
+    def axes(side: int) -> jax.Array | None:
+        return jnp.eye(side, dtype=ones.dtype) if 1 < side <= max_side else None
+
+    return Estimate(shapes, [(axes(rows), axes(columns)) for rows, columns in shapes], ones)
+
+
+def kronecker_estimate(
+    linear: Linearization, max_side: int, shapes: list[tuple[int, int]] | None = None
+) -> Estimate:
+    """Sides longer than `max_side` are not turned. Its trace is that of `JᵀJ`.
+
+    Without `shapes`, each leaf is taken as the matrix that the model multiplies by.
+    """
     params = linear.params
     pairs = zip(linear.terms, linear.modes, strict=True)
     terms = [_with_few_rows(term, mode, params) for term, mode in pairs]
     samples = [jax.eval_shape(functools.partial(_first_blocks, *pair), params) for pair in terms]
-    shapes = [_matrix_shape(*both) for both in zip(jax.tree.leaves(params), *samples, strict=True)]
+    shapes = shapes or list(map(_matrix_shape, jax.tree.leaves(params), *samples))
     entries = max(sum(leaf.size for leaf in jax.tree.leaves(blocks)) for blocks in samples)
 
     def total(of_block: Callable[..., PyTree], settings: list[PyTree], rows: float) -> PyTree:

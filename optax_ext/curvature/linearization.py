@@ -45,6 +45,9 @@ class Linearization:
             ]
         )
 
+    def moved(self, step: jax.Array) -> PyTree:
+        return optax.apply_updates(self.params, unflatten(step, self.params))
+
     def blocks_at(self, params: PyTree) -> list[list[Block]]:
         """The whole Jacobian: for each term, a block per leaf."""
         return [

@@ -1,12 +1,12 @@
 """The Gauss-Newton model of an objective around the present weights: `r·r + l2 w·w`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optax_ext.checks import PyTree, Scalar
 from optax_ext.curvature.derivatives import value_and_grad
@@ -16,12 +16,12 @@ from optax_ext.curvature.system import RightHandSide
 from optax_ext.objectives.bound import BoundLoss
 from optax_ext.objectives.supervised import Supervised
 from optax_ext.objectives.term import Term
-from optax_ext.vectors import divide, dot, flatten, norm, per_weight, projection, spacing, unflatten
+from optax_ext.vectors import divide, dot, flatten, norm, per_weight, projection, spacing
 
 
 class Assessment(NamedTuple):
-    predicted_decrease: jax.Array
-    actual_decrease: jax.Array
+    predicted: jax.Array  # Decrease of the loss.
+    actual: jax.Array
     is_too_short: jax.Array  # The step changes the residuals less than rounding does.
 
 
@@ -35,15 +35,7 @@ class Model:
         self, loss: BoundLoss, params: PyTree, solver: Solver, free: PyTree, l2: Scalar | None
     ) -> None:
         objective: Any = loss.function
-        data = loss.keywords.get("batch"), loss.keywords.get("context")
-
-        def whole(params: PyTree) -> PyTree:
-            return loss.with_frozen(params if free is None else held_still(params, free))
-
-        terms = objective.squares_at(loss.with_frozen(params), *data)
-        self.linear = linear = Linearization(
-            [_of_other_weights(term, whole) for term in terms], params, solver.jacobian
-        )
+        self.linear = linear = linearized(loss, params, solver.jacobian, free)
         self.l2 = None if l2 is None else jnp.asarray(l2, linear.dtype)
         self.system = solver.system(linear, self.l2)
         self.free = 1.0 if free is None else per_weight(free, params)
@@ -51,7 +43,9 @@ class Model:
 
         self._fit: _Squares | _Convex = _Squares(linear)
         if isinstance(objective, Supervised):
-            self._fit = _Convex(linear, lambda p: objective.example_losses(whole(p), *data))
+            self._fit = _Convex(
+                linear, lambda p: objective.example_losses(_whole(loss, free, p), *_data(loss))
+            )
         self.fit_value = self._fit.length**2
         self._epsilon = jnp.finfo(linear.dtype).eps
         length, ulps = self._fit.length, spacing(params)
@@ -85,7 +79,7 @@ class Model:
     def assess(self, step: jax.Array, velocity: jax.Array, slope: jax.Array) -> Assessment:
         """Tries `step`, which starts out along `velocity`, with `slope = J velocity`."""
         linear = self.linear
-        moved = optax.apply_updates(linear.params, unflatten(step, linear.params))
+        moved = linear.moved(step)
         taken = flatten(moved) - linear.weights
         by_values, end_slope = self._fit.try_out(moved, velocity)
         by_values += self._penalty_decrease(taken)
@@ -170,6 +164,24 @@ def held_still(params: PyTree, free: PyTree) -> PyTree:
         return still + is_free.astype(leaf.dtype) * (leaf - still)
 
     return jax.tree.map(hold, params, free)
+
+
+def linearized(
+    loss: BoundLoss, params: PyTree, jacobian: str = "auto", free: PyTree = None
+) -> Linearization:
+    """Of a structured objective, by the weights that the optimizer sees."""
+    objective: Any = loss.function
+    terms = objective.squares_at(loss.with_frozen(params), *_data(loss))
+    whole = functools.partial(_whole, loss, free)
+    return Linearization([_of_other_weights(term, whole) for term in terms], params, jacobian)
+
+
+def _data(loss: BoundLoss) -> tuple[PyTree, PyTree]:
+    return loss.keywords.get("batch"), loss.keywords.get("context")
+
+
+def _whole(loss: BoundLoss, free: PyTree, params: PyTree) -> PyTree:
+    return loss.with_frozen(params if free is None else held_still(params, free))
 
 
 def _of_other_weights(term: Term, to_own: Callable[[PyTree], PyTree]) -> Term:

@@ -72,7 +72,7 @@ def bayesian_levenberg_marquardt(
     """
     check_positive("initial_damping", initial_damping)
     solver = checked_solver("identity", jacobian, max_size, cg_steps)
-    return _Bayesian(solver, initial_damping, geodesic).transformation()
+    return _Bayesian(solver, initial_damping, None, geodesic).transformation()
 
 
 @jax.tree_util.register_dataclass
@@ -112,8 +112,7 @@ def _estimates(
 ) -> tuple[jax.Array, ...]:
     # The weights before the step answer to an earlier penalty, and that lag makes it oscillate.
     linear, weights = model.linear, model.free_weights + step
-    moved = optax.apply_updates(linear.params, unflatten(step, linear.params))
-    residuals = linear.residuals_at(moved)
+    residuals = linear.residuals_at(linear.moved(step))
     size = model.system.effective_size(l2)
     # A penalty too small to make the matrix definite is too small.
     is_known = jnp.isfinite(size)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import check_dense_size, checked_max_size
+from optax_ext.checks import PyTree, check_dense_size, checked_max_size
 from optax_ext.curvature.derivatives import balanced_hessian, hessian_product
 from optax_ext.second_order.direction import Direction, Move, headroom
 from optax_ext.second_order.inverse_hessian import InverseHessian
@@ -118,7 +118,8 @@ class _Broyden(Direction):
     member: Member = jax.tree.static()
     max_size: int = jax.tree.static()
 
-    def empty_memory(self, weights: jax.Array) -> BroydenMemory:
+    def empty_memory(self, params: PyTree) -> BroydenMemory:
+        weights = flatten(params)
         check_dense_size(weights, self.max_size, instead="`ox.lbfgs()`")
         sizes = jnp.abs(weights)
         have_units = jnp.max(sizes) > _SPREAD * jnp.min(sizes, where=sizes > 0, initial=jnp.inf)

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import Scalar, check_positive
+from optax_ext.checks import PyTree, Scalar, check_positive
 from optax_ext.second_order.direction import Direction, Move
-from optax_ext.vectors import dot
+from optax_ext.vectors import dot, flatten
 
 Formula = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
@@ -83,8 +83,8 @@ class _ConjugateGradient(Direction):
     powell_restart: Scalar | None
     formula: Formula = jax.tree.static()
 
-    def empty_memory(self, weights: jax.Array) -> jax.Array:
-        return jnp.zeros_like(weights)
+    def empty_memory(self, params: PyTree) -> jax.Array:
+        return jnp.zeros_like(flatten(params))
 
     def direction(self, move: Move, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
         # β does not depend on the scale, and at this one no product overflows or underflows.

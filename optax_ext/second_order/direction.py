@@ -68,7 +68,7 @@ def headroom(size: int, most: float) -> float:
 class Direction(Link):
     """A subclass implements `empty_memory` and `direction`, whose result points uphill."""
 
-    def empty_memory(self, weights: jax.Array) -> Any:
+    def empty_memory(self, params: PyTree) -> Any:
         raise NotImplementedError
 
     def direction(self, move: Move, memory: Any) -> tuple[jax.Array, Any]:
@@ -76,7 +76,7 @@ class Direction(Link):
 
     def start(self, params: PyTree) -> DirectionState:
         weights = flatten(params)
-        memory = self.empty_memory(weights)
+        memory = self.empty_memory(params)
         vectors = (jnp.zeros_like(weights) for _ in range(3))
         return DirectionState._make((*vectors, jnp.zeros((), bool), memory))
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import checked_count, untraceable
+from optax_ext.checks import PyTree, checked_count, untraceable
 from optax_ext.second_order.direction import Direction, Move, headroom
-from optax_ext.vectors import changed_if, dot, dot_with_rows, matmul
+from optax_ext.vectors import changed_if, dot, dot_with_rows, flatten, matmul
 
 _MOST_HEADROOM = 10
 
@@ -32,7 +32,7 @@ def scale_by_lbfgs(
     """
     size = checked_count("memory_size", memory_size)
     # `optax.inject_hyperparams` traces the size in `update`, which reads it from the state.
-    return _LBFGS(tuned_start, None if isinstance(size, jax.core.Tracer) else size).transformation()
+    return LBFGS(tuned_start, None if isinstance(size, jax.core.Tracer) else size).transformation()
 
 
 def scale_by_one_step_secant() -> optax.GradientTransformationExtraArgs:
@@ -54,15 +54,21 @@ class LBFGSMemory(NamedTuple):
     oldest: jax.Array  # Its place in the ring.
     kept: jax.Array
 
+    def kept_if(self, condition: jax.Array) -> "LBFGSMemory":
+        """Forgets all pairs unless `condition` holds."""
+        sy, yy, kept = (jnp.where(condition, x, 0) for x in (self.sy, self.yy, self.kept))
+        return self._replace(sy=sy, yy=yy, kept=kept)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _LBFGS(Direction):
+class LBFGS(Direction):
     needs_loss = False
     tuned_start: bool = jax.tree.static()
     size: int | None = jax.tree.static()
 
-    def empty_memory(self, weights: jax.Array) -> LBFGSMemory:
+    def empty_memory(self, params: PyTree) -> LBFGSMemory:
+        weights = flatten(params)
         if self.size is None:
             raise TypeError(untraceable("memory_size"))
         pairs = jnp.zeros((self.size, 2, weights.size), weights.dtype)
@@ -100,8 +106,8 @@ class _LBFGS(Direction):
         energy = dot(direction, move.updates)
         is_downhill = ((energy > 0) & jnp.isfinite(energy)) | jnp.all(move.updates == 0)
         is_usable = (count > 0) & is_downhill & ~move.has_failed
-        sy, yy, count = (jnp.where(is_usable, x, 0) for x in (sy, yy, count))
-        return move.or_afresh(direction, is_usable), LBFGSMemory(pairs, sy, yy, oldest, count)
+        memory = LBFGSMemory(pairs, sy, yy, oldest, count).kept_if(is_usable)
+        return move.or_afresh(direction, is_usable), memory
 
 
 def _shifted(matrix: jax.Array, newest: jax.Array) -> jax.Array:

@@ -7,18 +7,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import PyTree, Scalar, check_positive
+from optax_ext.checks import PyTree, Scalar, check_positive, checked_count
 from optax_ext.curvature.model import Model
 from optax_ext.curvature.solver import CG_STEPS, Jacobian, Scaling, checked_solver
 from optax_ext.curvature.system import RightHandSide
 from optax_ext.link import Inputs
 from optax_ext.second_order.damping import Damping, Outcome, damping_limits
+from optax_ext.second_order.geodesic import bent_step
 from optax_ext.second_order.modelled import Modelled
-from optax_ext.vectors import all_finite, norm, unflatten, working_dtype
-
-# Where the acceleration is longer than this share of the velocity, the step is too long for the
-# series that it comes from (Transtrum and Sethna's α).
-_MAX_ACCELERATION = 0.75
+from optax_ext.vectors import all_finite, unflatten, working_dtype
 
 
 class LevenbergMarquardtState(NamedTuple):
@@ -34,6 +31,7 @@ def levenberg_marquardt(
     initial_damping: Scalar = 1e-3,
     *,
     geodesic: bool = True,
+    corrections: int | None = None,
     scaling: Scaling = "identity",
     jacobian: Jacobian = "auto",
     max_size: int | None = None,
@@ -51,6 +49,9 @@ def levenberg_marquardt(
     Args:
         initial_damping: The first μ, as a share of the trace of `JᵀJ`.
         geodesic: Whether to bend each step by the residuals' second derivative along it.
+        corrections: How many more times a bent step that falls short of its predicted decrease may
+            be corrected by the residuals at its end. Each costs about one gradient. They pay for
+            a network that is fitted to many digits.
         scaling: `"marquardt"` damps with the diagonal of `JᵀJ` in place of `I`, which makes the
             steps independent of each weight's units. Its matrix is always weights × weights.
         jacobian: The mode of differentiation. `"auto"` takes forward mode where one example has
@@ -73,8 +74,12 @@ def levenberg_marquardt(
         least-squares minimization, 2012.
     """
     check_positive("initial_damping", initial_damping)
+    if corrections is not None:
+        corrections = checked_count("corrections", corrections, least=0)
+        if not geodesic:
+            raise ValueError("`corrections` refine a geodesic step. Leave `geodesic=False` out.")
     solver = checked_solver(scaling, jacobian, max_size, cg_steps)
-    return LevenbergMarquardt(solver, initial_damping, geodesic).transformation()
+    return LevenbergMarquardt(solver, initial_damping, corrections, geodesic).transformation()
 
 
 class _Search(NamedTuple):
@@ -88,6 +93,7 @@ class _Search(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class LevenbergMarquardt(Modelled):
     initial_damping: Scalar
+    corrections: int | None
     geodesic: bool = jax.tree.static()
 
     def start(self, params: PyTree) -> LevenbergMarquardtState:
@@ -113,13 +119,10 @@ class LevenbergMarquardt(Modelled):
     ) -> tuple[jax.Array, LevenbergMarquardtState]:
         """Changes the damping until a step lowers the loss."""
         system, zero = model.system, jnp.zeros((), model.linear.dtype)
-        scale = model.curvature_scale(rhs)
-        limits = damping_limits(
-            system.diagonal, scale if self.solver.scaling == "identity" else zero
-        )
-        first = jnp.asarray(self.initial_damping, zero.dtype) * (
-            scale if self.solver.scaling == "identity" else 1
-        )
+        # Marquardt's damping is a share of the diagonal, and so has no units.
+        scale = model.curvature_scale(rhs) if self.solver.scaling == "identity" else zero + 1
+        limits = damping_limits(system.diagonal, scale)
+        first = jnp.asarray(self.initial_damping, zero.dtype) * scale
         start = Damping.starting_at(
             jnp.clip(jnp.where(last_damping > 0, last_damping, first), *limits)
         )
@@ -154,14 +157,12 @@ class LevenbergMarquardt(Modelled):
         solve = model.system.factorise(damping)
         velocity = -solve(rhs)
         if self.geodesic:
-            slope, bend = model.linear.push_twice(velocity)
-            acceleration = -solve(RightHandSide(bend))
-            units = jnp.sqrt(model.system.metric)
-            is_safe = norm(units * acceleration) <= _MAX_ACCELERATION * norm(units * velocity)
-            step = velocity + acceleration / 2
+            step, assessment = bent_step(model, solve, velocity, self.corrections)
         else:
-            slope, step, is_safe = model.linear.push(velocity), velocity, jnp.ones((), bool)
-
-        predicted, actual, is_too_short = model.assess(step, velocity, slope)
-        accepted = is_safe & (predicted > 0) & (actual > 0)
+            step, assessment = (
+                velocity,
+                model.assess(velocity, velocity, model.linear.push(velocity)),
+            )
+        predicted, actual, is_too_short = assessment
+        accepted = (predicted > 0) & (actual > 0)
         return step, Outcome(accepted, jnp.nan_to_num(actual / predicted), is_too_short)

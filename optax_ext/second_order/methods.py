@@ -1,4 +1,4 @@
-"""The named methods: each is a direction and a search, and works on any scalar loss.
+"""The named methods: each is a direction and a search. All but one work on any scalar loss.
 
 `update` needs `params` and `value_fn`, and gives the whole step: chain no learning rate after it.
 """
@@ -12,6 +12,7 @@ from optax_ext.line_search.moller import scale_by_moller_step
 from optax_ext.line_search.wolfe import scale_by_wolfe_linesearch
 from optax_ext.second_order.broyden import scale_by_bfgs, scale_by_ssbfgs, scale_by_ssbroyden
 from optax_ext.second_order.conjugate_gradient import Formula, moller, scale_by_conjugate_gradient
+from optax_ext.second_order.kronecker_lbfgs import scale_by_kronecker_lbfgs
 from optax_ext.second_order.lbfgs import scale_by_lbfgs, scale_by_one_step_secant
 from optax_ext.second_order.newton import scale_by_newton, scale_by_newton_cg
 from optax_ext.second_order.searched import searched
@@ -99,6 +100,26 @@ def lbfgs(memory_size: int = 10, *, linesearch: Search = None) -> Method:
         Nocedal and Wright, Numerical Optimization, 2006, section 7.2.
     """
     return searched(scale_by_lbfgs(memory_size, tuned_start=True), linesearch or _WOLFE_UP_TO_ONE)
+
+
+def kronecker_lbfgs(*, linesearch: Search = None) -> Method:
+    """L-BFGS for networks: `scale_by_kronecker_lbfgs` and a strong Wolfe search, or `linesearch`.
+
+    `w −= α H g`, as for `lbfgs`, but `H` starts from a layer-by-layer estimate of `(JᵀJ)⁻¹`. It
+    needs an objective from `least_squares` or `supervised`.
+
+    Example:
+        >>> import jax.numpy as jnp, optax_ext as ox
+        >>> x = jnp.array([[1.0, 100.0], [1.0, 101.0], [1.0, 102.0]])
+        >>> loss = ox.least_squares(lambda w, row: row @ w - (3 * row[1] - 300))
+        >>> print(ox.minimize(loss, jnp.zeros(2), ox.kronecker_lbfgs(), batch=x).params.round())
+        [-300.    3.]
+
+    References:
+        George et al., Fast approximate natural gradient descent in a Kronecker-factored eigenbasis,
+        2018.
+    """
+    return searched(scale_by_kronecker_lbfgs(), linesearch or _WOLFE_UP_TO_ONE)
 
 
 def one_step_secant(*, linesearch: Search = None) -> Method:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import check_dense_size, checked_count, checked_max_size
+from optax_ext.checks import PyTree, check_dense_size, checked_count, checked_max_size
 from optax_ext.curvature.derivatives import Product, balanced_hessian, hessian_product
 from optax_ext.curvature.krylov import truncated_cg
 from optax_ext.second_order.direction import Direction, Move
-from optax_ext.vectors import all_finite, divide, norm
+from optax_ext.vectors import all_finite, divide, flatten, norm, working_dtype
 
 # All columns at once would hold as many copies of the activations as there are weights.
 _COLUMNS_AT_ONCE = 32
@@ -56,8 +56,8 @@ def scale_by_newton_cg(max_products: int = 250) -> optax.GradientTransformationE
 class _Newton(Direction):
     max_size: int = jax.tree.static()
 
-    def empty_memory(self, weights: jax.Array) -> None:
-        check_dense_size(weights, self.max_size, instead="`ox.newton_cg()`")
+    def empty_memory(self, params: PyTree) -> None:
+        check_dense_size(flatten(params), self.max_size, instead="`ox.newton_cg()`")
 
     @jax.default_matmul_precision("highest")
     def direction(self, move: Move, memory: None) -> tuple[jax.Array, None]:
@@ -94,8 +94,8 @@ class NewtonCGMemory(NamedTuple):
 class _NewtonCG(Direction):
     max_products: int
 
-    def empty_memory(self, weights: jax.Array) -> NewtonCGMemory:
-        return NewtonCGMemory(jnp.zeros((), weights.dtype), jnp.int32(0))
+    def empty_memory(self, params: PyTree) -> NewtonCGMemory:
+        return NewtonCGMemory(jnp.zeros((), working_dtype(params)), jnp.int32(0))
 
     def direction(self, move: Move, memory: NewtonCGMemory) -> tuple[jax.Array, NewtonCGMemory]:
         length = norm(move.updates)

@@ -1,6 +1,9 @@
 """The optimizer that `minimize` takes when it is given none."""
 
+from typing import TypeAlias
+
 import jax
+import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree
@@ -9,38 +12,72 @@ from optax_ext.objectives.structured import Structured
 from optax_ext.objectives.supervised import Supervised
 from optax_ext.second_order.gauss_newton import gauss_newton
 from optax_ext.second_order.levenberg_marquardt import levenberg_marquardt
-from optax_ext.second_order.methods import bfgs, lbfgs, ssbroyden
+from optax_ext.second_order.methods import bfgs, kronecker_lbfgs, lbfgs, ssbroyden
+from optax_ext.vectors import working_dtype
 
-# A formula's parameters may have units of their own, with which `bfgs` and LM cope best.
+Choice: TypeAlias = tuple[str, optax.GradientTransformation]
+
+# A formula's parameters may have units of their own, with which `bfgs` and plain LM cope best.
 _FORMULA_WEIGHTS = 16
 # Up to here, LM's matrix costs fewer gradients than the steps that it saves.
 _FEW_WEIGHTS = 200
+# From here on, a network's layers tell its curvature sooner than a dense matrix learns it.
+_LAYERED_WEIGHTS = 1000
 # Up to here, a dense inverse Hessian is cheap to read, and soon learned.
 _DENSE_WEIGHTS = 3000
-# Past this side, LM's iterative solve is faster than its factorisation.
+# Past this side, an iterative solve is faster than a factorisation.
 _MATRIX_SIDE = 4096
+# Up to here, more pairs than usual save more steps than they cost, and take little memory.
+_LONG_MEMORY_WEIGHTS = 100_000
 
 
 def choose_optimizer(
     loss: Objective, params: PyTree, batch: PyTree, context: PyTree, batch_size: int | None
-) -> tuple[str, optax.GradientTransformation]:
-    """A method and its name, from the kind of objective and the sizes alone."""
+) -> Choice:
+    """A method and its name, from the kind of objective, the sizes and the precision alone."""
     weights = optax.tree.size(params)
     if not isinstance(loss, Structured):
         if weights <= _FORMULA_WEIGHTS:
             return "bfgs", bfgs()
-        return ("ssbroyden", ssbroyden()) if weights <= _DENSE_WEIGHTS else ("lbfgs", lbfgs())
+        return ("ssbroyden", ssbroyden()) if weights <= _DENSE_WEIGHTS else _lbfgs(weights)
     if batch_size is not None and batch_size < max(map(len, jax.tree.leaves(batch))):
         return "gauss_newton", gauss_newton()
 
-    def residuals(params: PyTree, batch: PyTree, context: PyTree) -> list[jax.Array]:
-        return [term.residuals(params) for term in loss.squares_at(params, batch, context)]
-
-    count = sum(part.size for part in jax.eval_shape(residuals, params, batch, context))
-    if min(weights, count) > _FEW_WEIGHTS:
+    terms = _residuals.eval_shape(loss, params, batch, context)
+    count = sum(term.size for term in terms)
+    if min(weights, count) <= _FEW_WEIGHTS:
+        return _levenberg_marquardt(weights, count)
+    is_layered = weights > _LAYERED_WEIGHTS and _has_cheap_layers(params, count)
+    if isinstance(loss, Supervised):
         # The long steps of a dense matrix can saturate a classifier's units for good.
-        if isinstance(loss, Supervised):
-            return "lbfgs", lbfgs()
-        if weights <= _DENSE_WEIGHTS:
-            return "ssbroyden", ssbroyden()
-    return "levenberg_marquardt", levenberg_marquardt(max_size=_MATRIX_SIDE)
+        return ("kronecker_lbfgs", kronecker_lbfgs()) if is_layered else _lbfgs(weights)
+
+    # The last digits of float64, and derivatives by the inputs, need what couples the layers.
+    is_double = working_dtype(params) == jnp.float64
+    if weights <= _DENSE_WEIGHTS and (is_double or len(terms) > 1 or not is_layered):
+        return "ssbroyden", ssbroyden()
+    if not is_layered or (is_double and count <= _MATRIX_SIDE):
+        return _levenberg_marquardt(weights, count)
+    return "kronecker_lbfgs", kronecker_lbfgs()
+
+
+def _has_cheap_layers(params: PyTree, residuals: int) -> bool:
+    """Whether most weights are in matrices, which cost less to turn than a gradient does."""
+    sizes = [leaf.size for leaf in jax.tree.leaves(params) if leaf.ndim > 1]
+    return sum(sizes) > optax.tree.size(params) / 2 and residuals >= 8 * max(sizes) ** 0.5
+
+
+def _lbfgs(weights: int) -> Choice:
+    return "lbfgs", lbfgs(30) if weights <= _LONG_MEMORY_WEIGHTS else lbfgs()
+
+
+def _levenberg_marquardt(weights: int, residuals: int) -> Choice:
+    # Without a matrix, each correction is a whole iterative solve.
+    corrects = weights > _FORMULA_WEIGHTS and min(weights, residuals) <= _MATRIX_SIDE
+    method = levenberg_marquardt(corrections=8 if corrects else None, max_size=_MATRIX_SIDE)
+    return "levenberg_marquardt", method
+
+
+@jax.jit  # Tracing anew for each call can take longer than the run.
+def _residuals(loss: Structured, params: PyTree, batch: PyTree, context: PyTree) -> list[jax.Array]:
+    return [term.residuals(params) for term in loss.squares_at(params, batch, context)]

@@ -29,12 +29,17 @@ class Method:
     - `typical`: stands for its kind in the costly checks, which are `slow` for the others;
     - `dense`: keeps a weights × weights matrix;
     - `from_optax`: is Optax's own rule, which may refuse float16;
+    - `structured`: unlike the rest of its kind, needs `least_squares` or `supervised`;
     - `penalised`: adds a penalty of its own, so it ends elsewhere and the plain loss may rise.
     """
 
     def __init__(self, kind, factory, *arguments, traits="", **keywords):
         self.kind, self.traits = kind, traits.split()
         self.factory, self.arguments, self.keywords = factory, arguments, keywords
+
+    @property
+    def is_structured(self):
+        return self.kind in (Kind.LM, Kind.GN) or "structured" in self.traits
 
     def build(self):
         return self.factory(*self.arguments, **self.keywords)
@@ -82,12 +87,14 @@ METHODS = {
     "ssbroyden": Method(SEARCH, ox.ssbroyden, traits="dense"),
     "lbfgs": Method(SEARCH, ox.lbfgs),
     "lbfgs-brent": Method(SEARCH, ox.lbfgs, linesearch=BRENT),
+    "kronecker_lbfgs": Method(SEARCH, ox.kronecker_lbfgs, traits="structured"),
     "one_step_secant": Method(SEARCH, ox.one_step_secant),
     "conjugate_gradient": Method(SEARCH, ox.conjugate_gradient),
     "scaled_conjugate_gradient": Method(SEARCH, ox.scaled_conjugate_gradient),
     "newton": Method(SEARCH, ox.newton, traits="dense"),
     "newton_cg": Method(SEARCH, ox.newton_cg),
     "levenberg_marquardt": Method(LM, ox.levenberg_marquardt, traits="typical"),
+    "levenberg_marquardt-corrections": Method(LM, ox.levenberg_marquardt, corrections=8),
     "levenberg_marquardt-matrix_free": Method(LM, ox.levenberg_marquardt, max_size=1),
     "bayesian_levenberg_marquardt": Method(LM, ox.bayesian_levenberg_marquardt, traits="penalised"),
     "freeze": Method(LM, wrapped_lm),

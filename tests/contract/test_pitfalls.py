@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import optax_ext as ox
-from tests.contract.methods import BOLD, DESCENDING, LM, LOOKAHEAD, RULE, SEARCH, each
+from tests.contract.methods import BOLD, DESCENDING, LM, LOOKAHEAD, METHODS, RULE, SEARCH, each
 from tests.helpers import (
     ROSENBROCK_START,
     doubled,
@@ -122,17 +122,17 @@ def check_scalar_problems(method):
         assert second < first
 
 
-@each(SEARCH)
+@each(SEARCH, without="structured")
 def test_classic_problems_at_any_scale_and_pitfalls(method):
     check_scalar_problems(method)
 
 
-@each(SEARCH, costly=True)
+@each(SEARCH, costly=True, without="structured")
 def test_classic_problems_and_pitfalls_in_float64(method, x64):
     check_scalar_problems(method)
 
 
-@each(SEARCH)
+@each(SEARCH, without="structured")
 @pytest.mark.parametrize("name", ["Rosenbrock", "Branin"])
 def test_convergence_is_seen_and_final(method, name):
     result = run(method, name)
@@ -203,6 +203,15 @@ def test_least_squares_pitfalls(method, size, dtype):
         assert result.status is ox.Status.CONVERGED, scale
 
 
+@pytest.mark.parametrize("name", FITS)
+def test_least_squares_pitfalls_without_a_matrix(name, dtype):
+    _, _, solution, margin = FITS[name]
+    for scale in (1e-8, 1.0, 1e8):
+        result = fit(METHODS["kronecker_lbfgs"], name, 2, scale)
+        assert result.params == pytest.approx(padded(solution)[:2], rel=1e-5, abs=margin), scale
+        assert np.isfinite(flat(result.state)).all()
+
+
 @each(LM)
 def test_a_singular_normal_matrix(method, dtype):
     loss = ox.least_squares(lambda x, t: 1e4 * t * (x[0] + x[1] - 2))
@@ -213,7 +222,7 @@ def test_a_singular_normal_matrix(method, dtype):
 
 @each(*DESCENDING, costly=True, without="penalised")
 def test_clipping_in_front(method):
-    loss = ox.least_squares(rosenbrock_residuals) if method.kind is LM else rosenbrock
+    loss = ox.least_squares(rosenbrock_residuals) if method.is_structured else rosenbrock
     optimizer = optax.chain(optax.clip_by_global_norm(1), method.build())
     result = ox.minimize(loss, ROSENBROCK_START, optimizer, max_steps=5000)
     margin, rise = (1e-5, 0) if method.kind is LM else (1e-4, 1e-6)
@@ -241,7 +250,7 @@ def test_a_frozen_leaf_stays(method):
 @each(*DESCENDING, costly=True)
 def test_a_model_with_only_a_custom_vjp(method):
     squares = ox.least_squares(lambda x: doubled(x) - 1)
-    loss = squares if method.kind is LM else lambda x: (doubled(x) - 1) ** 2
+    loss = squares if method.is_structured else lambda x: (doubled(x) - 1) ** 2
     result = ox.minimize(loss, 3.0, method.build())
     assert (result.params, result.status) == (pytest.approx(0.5), ox.Status.CONVERGED)
 
@@ -273,7 +282,7 @@ def test_a_nan_in_the_data_returns_the_start(method):
     assert (result.status, result.params.tolist()) == (ox.Status.NON_FINITE, [0, 0])
 
 
-@each(RULE, LOOKAHEAD, BOLD, SEARCH, costly=True)
+@each(RULE, LOOKAHEAD, BOLD, SEARCH, costly=True, without="structured")
 def test_an_unbounded_member_does_not_claim_convergence(method):
     def solve(a):
         return ox.minimize(lambda y: a * y**2 + y, 1.0, method.build(), max_steps=100)

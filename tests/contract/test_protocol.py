@@ -283,7 +283,7 @@ def test_a_negative_setting_is_named(method):
         *("learning_rate", "damping", "initial_damping", "powell_restart"),
         *("max_size", "memory_size", "max_products", "cg_steps"),
     }
-    assert names or method.factory is ox.one_step_secant
+    assert names or method.factory in (ox.one_step_secant, ox.kronecker_lbfgs)
     for name in names:
         with pytest.raises(ValueError, match=f"`{name}` must be in"):
             method.factory(**given | {name: -1})
