@@ -5,12 +5,14 @@ from pathlib import Path
 
 import jax
 
-from bench import accuracy, nist, pairs, predictions, race, rules, step
+from bench import accuracy, burgers, compiling, nist, pairs, predictions, race, rules, step
 from bench.runner import measure_here, run_case, table
 
 SUITES = {
     "step": step.SUITE,
     "race": race.SUITE,
+    "burgers": burgers.SUITE,
+    "compiling": compiling.SUITE,
     "pairs": pairs.SUITE,
     "rules": rules.SUITE,
     "nist": nist.SUITE,

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from bench import plots, tasks
+from bench import plots, tasks, unseen
 from bench.runner import Figures, Suite
 from bench.solvers import jax_peers
 from bench.solvers.base import Solver, ignore
@@ -26,6 +26,10 @@ CASES: dict[str, Callable[[int], tasks.Task]] = {
     "pendigits": partial(tasks.pendigits, 1e-7),  # A peer reached zero, which is this rounded away.
     "energy": partial(tasks.table, "energy", [16, 16], 5e-4),
     "Burgers": partial(tasks.burgers, 3e-9),
+    # The lowest loss that one of the first seven peers reached in 2 s.
+    "arm": partial(unseen.arm, 3.6e-6),
+    "spirals": partial(unseen.spirals, 1e-7),  # Zero again.
+    "pendulum": partial(unseen.pendulum, 3.2e-10),
 }
 
 # Peers that are often fast come first, as the fastest so far sets the time for the rest.
@@ -49,8 +53,8 @@ SOLVERS: dict[str, Callable[[tasks.Task], Solver]] = {
 def measure(case: str, name: str, seed: int, limit: float) -> Figures:
     task = CASES[case](seed)
     figures = time_to_target(SOLVERS[name](task), task, limit)
-    if list(task.batch) == ["data"] and seed == 0:
-        figures["error"] = _held_out_loss(SOLVERS[name], task, min(figures["seconds"], limit, 1))
+    if list(task.batch) == ["data"] and seed == 0 and figures["seconds"] < math.inf:
+        figures["error"] = _held_out_loss(SOLVERS[name], task, figures["seconds"])
     return figures
 
 

@@ -16,7 +16,8 @@ Figures = dict[str, Any]
 
 # A solver that needs more fails alone, and does not take the machine down.
 _MEMORY_LIMIT = 16 * 2**30
-_FAR_BEHIND = 2
+_FAR_BEHIND = 1.25
+_CONTENDERS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,7 @@ def run_case(
 ) -> dict[str, Figures]:
     """The median figures of each solver. Solvers take turns, so that drift hits all alike.
 
-    A peer that is far behind the fastest one is stopped, and gets no further seed.
+    A peer that is far behind the fastest one is stopped. Only contenders get further seeds.
     """
     runs: dict[str, list[Figures]] = {solver: [] for solver in solvers}
     for seed in range(seeds):
@@ -101,9 +102,15 @@ def _is_ours(solver: str) -> bool:
 
 
 def _is_out(solver: str, runs: dict[str, list[Figures]]) -> bool:
-    """Whether a peer was far behind the fastest one on the first seed."""
-    seconds = {peer: runs[peer][0].get("seconds", math.inf) for peer in runs if not _is_ours(peer)}
-    return not _is_ours(solver) and seconds[solver] > _FAR_BEHIND * min(seconds.values())
+    """Whether a peer was far behind the fastest one on the first seed, and not the runner-up."""
+    results = {
+        peer: (first.get("seconds", math.inf), first.get("loss", math.inf))
+        for peer, (first, *_) in runs.items()
+        if not _is_ours(peer)
+    }
+    if _is_ours(solver) or solver in sorted(results, key=results.__getitem__)[:_CONTENDERS]:
+        return False
+    return results[solver][0] > _FAR_BEHIND * min(results.values())[0]
 
 
 def table(suite: Suite, results: dict[str, Figures]) -> str:

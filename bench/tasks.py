@@ -1,4 +1,4 @@
-"""Tanh networks and what they are trained on. Every solver gets the same arrays."""
+"""Networks and what they are trained on. Every solver gets the same arrays."""
 
 import dataclasses
 import functools
@@ -16,6 +16,13 @@ from bench.data import data_path
 
 Layers = list[tuple[Any, Any]]
 
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "tanh": jnp.tanh,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "sin": jnp.sin,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -25,6 +32,7 @@ class Task:
     functions: dict[str, Callable[[Layers, Any], jax.Array]]
     batch: dict[str, Any]
     target: float = 0.0
+    activation: str = "tanh"
     is_classification: bool = False  # Then the one residual is the root of the cross-entropy.
     error: Callable[[Layers], jax.Array] | None = None  # Against a known solution.
 
@@ -44,7 +52,8 @@ class Task:
 
     def loss(self, params: Layers, batch: dict[str, Any]) -> jax.Array:
         if self.is_classification:
-            return jnp.mean(cross_entropy(network(params, batch["data"][0]), batch["data"][1]))
+            inputs, labels = batch["data"]
+            return jnp.mean(cross_entropy(network(params, inputs, self.activation), labels))
         return jnp.mean(self.residuals(params, batch) ** 2)
 
     def split(self) -> list["Task"]:
@@ -59,9 +68,9 @@ class Task:
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
-def network(layers: Layers, x: jax.Array) -> jax.Array:
+def network(layers: Layers, x: jax.Array, activation: str = "tanh") -> jax.Array:
     for kernel, bias in layers[:-1]:
-        x = jnp.tanh(x @ kernel + bias)
+        x = ACTIVATIONS[activation](x @ kernel + bias)
     return x @ layers[-1][0] + layers[-1][1]
 
 
@@ -73,13 +82,26 @@ def random_layers(sizes: Sequence[int], seed: int, dtype: Any) -> Layers:
     ]
 
 
-def regression(x: Any, y: Any, hidden: Sequence[int], seed: int, target: float = 0.0) -> Task:
+def regression(
+    x: Any, y: Any, hidden: Sequence[int], seed: int, target: float = 0.0, activation: str = "tanh"
+) -> Task:
     def error(layers: Layers, example: Any) -> jax.Array:
-        return network(layers, example[0]) - example[1]
+        return network(layers, example[0], activation) - example[1]
 
     params = random_layers([x.shape[1], *hidden, y.shape[1]], seed, np.float32)
     data = jnp.asarray(x, np.float32), jnp.asarray(y, np.float32)
-    return Task(params, {"data": error}, {"data": data}, target)
+    return Task(params, {"data": error}, {"data": data}, target, activation)
+
+
+def classification(
+    x: Any, labels: Any, hidden: Sequence[int], seed: int, target: float, activation: str = "tanh"
+) -> Task:
+    def root(layers: Layers, example: Any) -> jax.Array:
+        return jnp.sqrt(cross_entropy(network(layers, example[0], activation), example[1]) + 1e-12)
+
+    params = random_layers([x.shape[1], *hidden, int(labels.max()) + 1], seed, np.float32)
+    data = jnp.asarray(x, np.float32), jnp.asarray(labels, np.int32)
+    return Task(params, {"data": root}, {"data": data}, target, activation, is_classification=True)
 
 
 def synthetic(examples: int, hidden: Sequence[int], seed: int) -> Task:
@@ -115,11 +137,7 @@ def pendigits_rows(test: bool) -> tuple[jax.Array, jax.Array]:
 
 
 def pendigits(target: float, seed: int) -> Task:
-    def root(layers: Layers, example: Any) -> jax.Array:
-        return jnp.sqrt(cross_entropy(network(layers, example[0]), example[1]) + 1e-12)
-
-    params, batch = random_layers([16, 32, 10], seed, np.float32), pendigits_rows(test=False)
-    return Task(params, {"data": root}, {"data": batch}, target, is_classification=True)
+    return classification(*pendigits_rows(test=False), [32], seed, target)
 
 
 def poisson(hidden: Sequence[int], target: float, seed: int) -> Task:

@@ -87,13 +87,18 @@ class TorchLM:
 
         if list(task.functions) != ["data"]:
             raise NotImplementedError
+        activation = {
+            "tanh": torch.nn.Tanh(),
+            "gelu": torch.nn.GELU(approximate="tanh"),
+            "silu": torch.nn.SiLU(),
+        }[task.activation]
         layers = []
         for kernel, bias in task.params:
             layer = torch.nn.Linear(*kernel.shape)
             layer.load_state_dict(
                 {"weight": torch.tensor(np.array(kernel).T), "bias": torch.tensor(np.array(bias))}
             )
-            layers += [layer, torch.nn.Tanh()]
+            layers += [layer, activation]
         self.data = [torch.tensor(np.array(array)) for array in task.batch["data"]]
         self.layers: Any = layers[::2]
         loss = library.loss.MSELoss()

@@ -20,7 +20,8 @@ class _OutOfTimeError(Exception):
 def objective(task: tasks.Task) -> tuple[Any, Any]:
     """The task's loss as an objective, and its batch."""
     if task.is_classification:
-        return ox.supervised(tasks.network, tasks.cross_entropy), task.batch["data"]
+        network = functools.partial(tasks.network, activation=task.activation)
+        return ox.supervised(network, tasks.cross_entropy), task.batch["data"]
     counts = {key: len(jax.tree.leaves(data)[0]) for key, data in task.batch.items()}
     weights = {key: count / sum(counts.values()) for key, count in counts.items()}
     return ox.least_squares(task.functions, weights=weights), task.batch
