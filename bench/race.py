@@ -92,7 +92,8 @@ def _held_out_loss(build: Callable[[tasks.Task], Solver], task: tasks.Task, limi
     training, held_out = task.split()
     solver, loss = build(training), jax.jit(task.loss)
     if isinstance(solver, Ours):
-        return float(solver.minimize(validation=objective(held_out)[1]).validation or 0)
+        result = solver.minimize(validation=objective(held_out)[1], target=task.target)
+        return float(result.validation or 0)
     losses = []
     # The first run is a warm-up, or compiling would use up the time of the second.
     for seconds in (0, limit):
