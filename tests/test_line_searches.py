@@ -118,6 +118,24 @@ def test_a_failed_search_shows_and_does_not_move(search, loss, direction):
     assert all(np.isfinite(leaf) for leaf in jax.tree.leaves(state))
 
 
+@pytest.mark.parametrize("name", ["lbfgs", "ssbroyden", "conjugate_gradient"])
+def test_a_loss_that_drowns_in_its_rounding_ends_the_run_soon(name):
+    calls, rng = [], np.random.default_rng(0)
+    x = rng.normal(size=(300, 100)).astype("f")
+    labels = (x @ rng.normal(size=(100, 3))).argmax(1)
+
+    def loss(w, shift=2000):
+        jax.debug.callback(lambda _: calls.append(None), w)
+        losses = optax.softmax_cross_entropy_with_integer_labels(x @ w + shift, labels)
+        return losses.mean() + 1e-5 * jnp.sum(w**2)
+
+    start = jnp.zeros((100, 3), "f")
+    result = ox.minimize(loss, start, getattr(ox, name)(), max_steps=5000)
+    assert len(calls) < 3000
+    lowest = ox.minimize(lambda w: loss(w, shift=0), start, ox.lbfgs()).value
+    assert result.value == pytest.approx(float(lowest), rel=0.02)
+
+
 def test_the_gradient_can_be_reused_from_the_state():
     optimizer, w = ox.bfgs(), jnp.array(ROSENBROCK_START)
     state, reuse = optimizer.init(w), jax.jit(optax.value_and_grad_from_state(rosenbrock))

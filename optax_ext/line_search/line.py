@@ -17,6 +17,7 @@ _LEAST_BLUR, _MOST_BLUR = 4, 64
 # Slopes are noisy too, and would keep the weights wandering at a minimum. So they may judge only so
 # many steps, and a measured decrease earns steps back. More weights take longer to cross a plateau.
 _FEWEST_BLURRED, _MOST_BLURRED = 20, 500
+_SHORT_SEARCH = 4  # Evaluations. A longer search counts as several such steps.
 
 
 class LineSearchState(NamedTuple):
@@ -109,7 +110,9 @@ class Line:
         accepted = (best.step_size > 0) & all_finite(moved) & jnp.any(moved != flatten(self.params))
         best = optax.tree.where(accepted, best, self.origin)
         earned = jnp.nan_to_num((self.origin.value - best.value) / (2 * self._rounding))
-        spent = old.blurred_steps + (accepted & self.is_blurred(best))
+        # Noise far above the blur makes each search shrink until nothing changes, at great cost.
+        cost = jnp.maximum(1, evaluations - _SHORT_SEARCH)
+        spent = old.blurred_steps + cost * (accepted & self.is_blurred(best))
         is_finite = all_finite((best.value, best.grad))
         return jax.tree.map(lambda leaf: jnp.where(accepted, leaf, 0), updates), LineSearchState(
             value=jnp.where(is_finite, best.value, old.value),
