@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.special
 from jax.flatten_util import ravel_pytree
 
 import optax_ext as ox
@@ -113,6 +114,19 @@ def test_the_value_is_the_mean_loss_plus_the_penalty(case):
     loss_fn, params, (x, y), context = problem(case, 9, np.float32)
     expected = jnp.mean(loss_fn(network(params, x, context), y)) + 0.1 * np.sum(flat(params) ** 2)
     assert ox.supervised(network, loss_fn, 0.1)(params, (x, y), context) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shape", [(), (4,)], ids=["one label", "a sequence"])
+@pytest.mark.parametrize("shift", [0, 2000])
+def test_the_cross_entropy_keeps_its_digits_beside_large_logits(shape, shift, dtype):
+    noise = np.random.default_rng(0).normal(size=(20, *shape, 3))
+    y = noise.argmax(-1)
+    logits = (noise + 7 * np.eye(3)[y] + shift).astype(dtype)
+    log_shares = scipy.special.log_softmax(logits.astype(float), axis=-1)
+    loss = ox.supervised(lambda z, row: z[row], optax.softmax_cross_entropy_with_integer_labels)
+    value, grad = jax.value_and_grad(loss)(jnp.asarray(logits), (np.arange(20), y))
+    assert value == pytest.approx(-np.sum(np.eye(3)[y] * log_shares) / y.size, rel=1e-4)
+    assert relative_error(grad, (np.exp(log_shares) - np.eye(3)[y]) / y.size) < 1e-3
 
 
 def linear(params, x, context):

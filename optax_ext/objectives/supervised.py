@@ -91,8 +91,17 @@ def supervised(
     References:
         Schraudolph, Fast curvature matrix-vector products for second-order gradient descent, 2002.
     """
+    if loss_fn is optax.softmax_cross_entropy_with_integer_labels:
+        loss_fn = _centred_cross_entropy
     functions = checked_function("apply_fn", apply_fn), checked_function("loss_fn", loss_fn)
     return Supervised(*functions, checked_l2(l2))
+
+
+def _centred_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Optax's subtracts two numbers of the logits' size, whose rounding would hide a small loss."""
+    centred = logits - jax.lax.stop_gradient(jnp.max(logits, axis=-1, keepdims=True))
+    of_label = jnp.take_along_axis(centred, jnp.expand_dims(labels, -1), axis=-1)[..., 0]
+    return jnp.log(jnp.sum(jnp.exp(centred), axis=-1)) - of_label
 
 
 def _count(batch: PyTree) -> int:
