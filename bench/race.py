@@ -29,6 +29,7 @@ CASES: dict[str, Callable[[int], tasks.Task]] = {
     # The lowest loss that one of the first seven peers reached in 2 s.
     "arm": partial(unseen.arm, 3.6e-6),
     "spirals": partial(unseen.spirals, 1e-7),  # Zero again.
+    "shells": partial(unseen.shells, 1e-7),  # And again.
     "pendulum": partial(unseen.pendulum, 3.2e-10),
 }
 

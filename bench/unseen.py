@@ -1,4 +1,7 @@
-"""Tasks that played no part in tuning, with other sizes, activations and numbers of outputs."""
+"""Tasks made up after tuning, with other sizes, activations and numbers of outputs.
+
+Only `spirals` has led to a change in the library, that to the rounding of the cross-entropy.
+"""
 
 from typing import Any
 
@@ -24,6 +27,15 @@ def spirals(target: float, seed: int) -> Task:
     angles = 3 * radii + 2 * np.pi * labels / 5 + rng.normal(0, 0.3, 2500)
     points = radii[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
     return classification(points, labels, [24, 24, 24], seed, target, "silu")
+
+
+def shells(target: float, seed: int) -> Task:
+    """Four nested shells of a six-dimensional ellipsoid, with as many points in each."""
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(4000, 6))
+    radii = np.linalg.norm(points @ rng.normal(size=(6, 6)), axis=1)
+    labels = np.searchsorted(np.quantile(radii, [0.25, 0.5, 0.75]), radii)
+    return classification(points, labels, [48, 20], seed, target, "gelu")
 
 
 def pendulum(target: float, seed: int) -> Task:
