@@ -33,6 +33,7 @@ def labels(noise):
 CASES = {
     "softmax": (softmax, labels, 0),
     "saturated softmax": (softmax, labels, 60),
+    "centred softmax": (optax.softmax_cross_entropy_with_integer_labels, labels, 60),
     "sigmoid": (optax.sigmoid_binary_cross_entropy, lambda noise: noise > 0, 0),
     "saturated sigmoid": (optax.sigmoid_binary_cross_entropy, lambda noise: noise > 0, 60),
     "Huber, partly linear": (optax.huber_loss, lambda noise: noise, 0),
