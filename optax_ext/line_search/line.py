@@ -84,8 +84,8 @@ class Line:
         self._rounding = (
             min(max(_LEAST_BLUR, direction.size), _MOST_BLUR) * epsilon * jnp.abs(value)
         )
-        allowed = min(max(_FEWEST_BLURRED, 8 * direction.size), _MOST_BLURRED)
-        self.blur = jnp.where(state.blurred_steps < allowed, self._rounding, -1)
+        self._allowed = min(max(_FEWEST_BLURRED, 8 * direction.size), _MOST_BLURRED)
+        self.blur = jnp.where(state.blurred_steps < self._allowed, self._rounding, -1)
 
     def at(self, step_size: jax.Array) -> Trial:
         """One evaluation. Where anything is not finite, the value is infinite."""
@@ -111,7 +111,7 @@ class Line:
         best = optax.tree.where(accepted, best, self.origin)
         earned = jnp.nan_to_num((self.origin.value - best.value) / (2 * self._rounding))
         # Noise far above the blur makes each search shrink until nothing changes, at great cost.
-        cost = jnp.maximum(1, evaluations - _SHORT_SEARCH)
+        cost = jnp.clip(evaluations - _SHORT_SEARCH, 1, self._allowed // _FEWEST_BLURRED)
         spent = old.blurred_steps + cost * (accepted & self.is_blurred(best))
         is_finite = all_finite((best.value, best.grad))
         return jax.tree.map(lambda leaf: jnp.where(accepted, leaf, 0), updates), LineSearchState(
