@@ -13,6 +13,7 @@ from optax_ext.objectives.supervised import Supervised
 from optax_ext.second_order.gauss_newton import gauss_newton
 from optax_ext.second_order.levenberg_marquardt import levenberg_marquardt
 from optax_ext.second_order.methods import bfgs, kronecker_lbfgs, lbfgs, ssbroyden
+from optax_ext.sharding import with_automatic_axes
 from optax_ext.vectors import working_dtype
 
 Choice: TypeAlias = tuple[str, optax.GradientTransformation]
@@ -79,5 +80,6 @@ def _levenberg_marquardt(weights: int, residuals: int) -> Choice:
 
 
 @jax.jit  # Tracing anew for each call can take longer than the run.
+@with_automatic_axes
 def _residuals(loss: Structured, params: PyTree, batch: PyTree, context: PyTree) -> list[jax.Array]:
     return [term.residuals(params) for term in loss.squares_at(params, batch, context)]
