@@ -129,7 +129,7 @@ def test_a_network_trains_about_as_well_with_the_default_iterations():
 
 
 LARGE_RUN = """
-import json, resource, jax, jax.numpy as jnp, optax_ext as ox
+import json, jax, jax.numpy as jnp, optax_ext as ox
 from optax_ext.flax import MLP
 
 x = jax.random.normal(jax.random.key(0), (100_000, 16))
@@ -138,12 +138,14 @@ params = model.init(jax.random.key(1), x[0])
 assert sum(leaf.size for leaf in jax.tree.leaves(params)) > 100_000
 loss = ox.least_squares(lambda p, example: model.apply(p, example[0]) - example[1])
 values = ox.minimize(loss, params, ox.levenberg_marquardt(), batch=batch, max_steps=3).history.value
-print(json.dumps([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, values.tolist()]))
+# Not `ru_maxrss`, which starts at the size of the process that runs the tests.
+peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+print(json.dumps([peak, values.tolist()]))
 """
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="`ru_maxrss` has other units elsewhere")
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads `/proc`")
 def test_100_000_examples_and_weights_train_in_under_3_gb():
     root = Path(__file__).parent.parent
     output = subprocess.check_output([sys.executable, "-c", LARGE_RUN], cwd=root)
