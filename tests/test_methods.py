@@ -9,6 +9,7 @@ import optax_ext as ox
 from bench import tasks
 
 
+@pytest.mark.slow  # Its paths turn on the last bit, so it must compile as a user's program does.
 def test_ssbroyden_fits_sinc_in_float32():
     loss = ox.least_squares(tasks.sinc(0).functions)
     for seed in range(10):
