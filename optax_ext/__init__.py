@@ -56,7 +56,7 @@ from optax_ext.second_order.methods import (
 from optax_ext.second_order.newton import scale_by_newton, scale_by_newton_cg
 from optax_ext.training.compare import Comparison, compare
 from optax_ext.training.minimize import minimize
-from optax_ext.training.result import History, Result, Status
+from optax_ext.training.result import History, Interrupted, Result, Status
 from optax_ext.training.uncertainty import predictive_std
 
 __all__ = [
@@ -64,6 +64,7 @@ __all__ = [
     "Comparison",
     "GaussNewtonState",
     "History",
+    "Interrupted",
     "LeastSquares",
     "LevenbergMarquardtState",
     "LineSearchState",

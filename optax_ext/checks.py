@@ -94,7 +94,9 @@ def _checked_leaf(path: tuple[Any, ...], leaf: Any) -> jax.Array:
     if _is_numeric(leaf) and jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating):
         # A weakly typed leaf turns strong in the first step, which would compile a second time.
         is_ready = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
-        return leaf if is_ready else jnp.asarray(leaf, dtype)
+        if is_ready or isinstance(leaf, jax.core.Tracer):
+            return leaf if is_ready else jnp.asarray(leaf, dtype)
+        return jax.device_put(np.asarray(leaf, dtype))  # Unlike a conversion, it compiles nothing.
 
     name = f"params{jax.tree_util.keystr(path)}"
     if not _is_numeric(leaf):

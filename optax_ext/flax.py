@@ -13,7 +13,7 @@ from flax.training import train_state
 from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree
-from optax_ext.protocol import optimizer_as_pytree
+from optax_ext.link import as_method
 
 _UPDATE_KEYWORDS = ("value", "grad", "value_fn", "batch", "context")
 
@@ -85,7 +85,7 @@ class TrainState(train_state.TrainState):
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: value for name, value in keywords.items() if name in names}
         passed = {k: v for k, v in keywords.items() if k not in names or k in _UPDATE_KEYWORDS}
-        optimizer = optax.with_extra_args_support(optimizer_as_pytree(self.tx))
+        optimizer = as_method(self.tx)
 
         def update(updates: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
             return optimizer.update(updates, state, params, **{"grad": updates} | passed)

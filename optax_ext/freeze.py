@@ -10,14 +10,20 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from optax_ext.checks import PyTree
-from optax_ext.objectives.bound import bind
-from optax_ext.protocol import optimizer_as_pytree
+from optax_ext.checks import PyTree, real_arrays
+from optax_ext.link import Declaration, Method, as_method, declaration
+from optax_ext.objectives.objective import bind, taken_keywords
 
 
 class FreezeState(NamedTuple):
     inner_state: PyTree
-    is_frozen: PyTree  # A boolean for each leaf, which tells `minimize` what is to be minimised.
+    is_frozen: PyTree  # A boolean for each leaf.
+
+
+@declaration.register
+def _(state: FreezeState) -> Declaration:
+    inner = declaration(state.inner_state)
+    return inner._replace(frozen=_filled(inner.frozen, state.is_frozen))
 
 
 def freeze(
@@ -42,18 +48,46 @@ def freeze(
         2.000 1.000
     """
     marks, structure = jax.tree.flatten(mask)
-    frozen = _Freeze(optimizer_as_pytree(optimizer), tuple(marks), structure)
-    return optax.GradientTransformationExtraArgs(Partial(_init, frozen), Partial(_update, frozen))
+    return _Freeze(as_method(optimizer), tuple(marks), structure).transformation()
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Freeze:
-    optimizer: optax.GradientTransformation
+class _Freeze(Method):
+    inner: Method
     marks: tuple[Any, ...] = jax.tree.static()
     structure: Any = jax.tree.static()
 
-    def mask(self, params: PyTree) -> PyTree:
+    def init(self, params: PyTree) -> FreezeState:
+        mask = self._mask(params)
+        state = self.inner.init(_free_part(mask, params))
+        return FreezeState(state, jax.tree.map(lambda mark: jnp.array(mark, bool), mask))
+
+    def update(
+        self, updates: PyTree, state: FreezeState, params: PyTree = None, **keywords: Any
+    ) -> tuple[PyTree, FreezeState]:
+        mask = self._mask(updates if params is None else params)
+        if "grad" in keywords:
+            keywords["grad"] = _free_part(mask, keywords["grad"])
+        if keywords.get("value_fn") is not None and params is not None:
+            params = _filled(real_arrays(_free_part(mask, params)), params)
+            loss = bind(keywords["value_fn"], params, keywords)
+            held = _free_part(jax.tree.map(lambda mark: not mark, mask), params)
+            with_frozen = Partial(_with_frozen, loss.with_frozen, held)
+            for name in taken_keywords(keywords["value_fn"], keywords).keys() - {"value", "grad"}:
+                del keywords[name]
+            keywords["value_fn"] = dataclasses.replace(loss, with_frozen=with_frozen)
+        steps, inner_state = self.inner.update(
+            _free_part(mask, updates), state.inner_state, _free_part(mask, params), **keywords
+        )
+        steps = _filled(steps, optax.tree.zeros_like(updates))
+        return steps, state._replace(inner_state=inner_state)
+
+    def evaluation(self, state: FreezeState, params: PyTree) -> tuple[jax.Array, PyTree] | None:
+        known = self.inner.evaluation(state.inner_state, _free_part(self._mask(params), params))
+        return known and (known[0], _filled(known[1], optax.tree.zeros_like(params)))
+
+    def _mask(self, params: PyTree) -> PyTree:
         """A boolean for each leaf."""
         given = self.structure.unflatten(self.marks)
         # An Equinox model of booleans is callable too, but no leaf.
@@ -76,7 +110,7 @@ class _Freeze:
         return mask
 
 
-def filled(part: PyTree, rest: PyTree) -> PyTree:
+def _filled(part: PyTree, rest: PyTree) -> PyTree:
     """`part`, with the leaves of `rest` where it has None."""
     return jax.tree.map(lambda x, y: y if x is None else x, part, rest, is_leaf=lambda x: x is None)
 
@@ -87,30 +121,5 @@ def _free_part(mask: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda is_frozen, leaf: None if is_frozen else leaf, mask, tree)
 
 
-def _init(frozen: _Freeze, params: PyTree) -> FreezeState:
-    mask = frozen.mask(params)
-    state = frozen.optimizer.init(_free_part(mask, params))
-    return FreezeState(state, jax.tree.map(lambda mark: jnp.array(mark, bool), mask))
-
-
-def _update(
-    frozen: _Freeze, updates: PyTree, state: FreezeState, params: PyTree = None, **keywords: Any
-) -> tuple[PyTree, FreezeState]:
-    mask = frozen.mask(updates if params is None else params)
-    if "grad" in keywords:
-        keywords["grad"] = _free_part(mask, keywords["grad"])
-    if keywords.get("value_fn") is not None:
-        loss = bind(keywords["value_fn"], keywords)
-        held = _free_part(jax.tree.map(lambda mark: not mark, mask), params)
-        keywords = {name: value for name, value in keywords.items() if name not in loss.keywords}
-        keywords["value_fn"] = dataclasses.replace(
-            loss, with_frozen=Partial(_with_frozen, loss.with_frozen, held)
-        )
-    steps, inner_state = optax.with_extra_args_support(frozen.optimizer).update(
-        _free_part(mask, updates), state.inner_state, _free_part(mask, params), **keywords
-    )
-    return filled(steps, optax.tree.zeros_like(updates)), state._replace(inner_state=inner_state)
-
-
 def _with_frozen(then: Partial, held: PyTree, params: PyTree) -> PyTree:
-    return then(filled(params, held))
+    return then(_filled(params, held))

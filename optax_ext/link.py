@@ -1,7 +1,8 @@
-"""The side of `init` and `update` that is the same for every method that reads the loss."""
+"""Optax's `init` and `update` for every method that reads the loss, and what a method declares."""
 
 import dataclasses
-from typing import Any, ClassVar
+import functools
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,24 +10,105 @@ import optax
 from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree, checked_weights, real_arrays
+from optax_ext.compiling import as_pytree, compiled
 from optax_ext.curvature.derivatives import value_and_grad
-from optax_ext.objectives.bound import bind
-from optax_ext.objectives.structured import Structured
-from optax_ext.protocol import check_not_masked
+from optax_ext.fusion import fused
+from optax_ext.objectives.objective import BoundLoss, Structured, bind, taken_keywords
 from optax_ext.sharding import beside, check_same_data_everywhere, with_automatic_axes
+
+
+class Declaration(NamedTuple):
+    """What a method tells the stop rules. It travels in the state, which every wrapper keeps."""
+
+    patience: int = 500  # The steps that it may need to get past a rise of the validation loss.
+    accepted: jax.Array | None = None  # Whether the last step passed its descent test, if any.
+    frozen: PyTree = None  # For each leaf, whether it is left out of the problem.
+    l2: jax.Array | None = None  # A penalty that the method adds by itself.
+
+
+@functools.singledispatch
+def declaration(state: PyTree) -> Declaration:
+    """A method registers its own. Any other state declares what its parts do."""
+    whole = Declaration()
+    for part in jax.tree.leaves(state, is_leaf=lambda node: node is not state):
+        if part is not state:
+            own = declaration(part)._asdict()
+            own["patience"] = min(own["patience"], whole.patience)
+            whole = whole._replace(**{name: x for name, x in own.items() if x is not None})
+    return whole
+
+
+class Method:
+    """A subclass is a registered dataclass of settings, and implements `init` and `update`."""
+
+    def init(self, params: PyTree) -> Any:
+        raise NotImplementedError
+
+    def update(
+        self, updates: PyTree, state: Any, params: PyTree = None, **keywords: Any
+    ) -> tuple[PyTree, Any]:
+        raise NotImplementedError
+
+    def evaluation(self, state: Any, params: PyTree) -> tuple[jax.Array, PyTree] | None:
+        """The loss and its gradient at the weights that the last step led to, if it has them."""
+        return None
+
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        return optax.GradientTransformationExtraArgs(Partial(type(self).init, self), _Update(self))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Update:
+    method: Method
+
+    def __call__(self, *arguments: PyTree, **keywords: Any) -> tuple[PyTree, Any]:
+        return self.method.update(*arguments, **keywords)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Foreign(Method):
+    """Optax's own, or a chain or a wrapper, which may change a step after it has been evaluated."""
+
+    init_fn: Partial
+    update_fn: Partial
+
+    def init(self, params: PyTree) -> Any:
+        return self.init_fn(params)
+
+    def update(
+        self, updates: PyTree, state: Any, params: PyTree = None, **keywords: Any
+    ) -> tuple[PyTree, Any]:
+        return self.update_fn(updates, state, params, **taken_keywords(self.update_fn, keywords))
+
+
+def as_method(optimizer: Any) -> Method:
+    """Takes anything with `init` and `update`: `optax.MultiSteps` is no transformation by type."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"The optimizer must be an Optax transformation, not a {type(optimizer).__name__}. "
+            "Call the factory, as in `ox.levenberg_marquardt()`, and pass data as `batch=`."
+        )
+    if isinstance(optimizer.update, _Update):
+        return optimizer.update.method
+    return Foreign(as_pytree(optimizer.init), as_pytree(optimizer.update))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """The arguments of `update`. Those that the user left out are None."""
+    """The arguments of a step. Those that the caller left out are None."""
 
-    updates: PyTree
+    shaped: PyTree  # The incoming updates. None declares that they are the gradient itself.
     params: PyTree
     value: Any
     grad: PyTree
     loss: Any
-    is_gradient: bool = jax.tree.static()  # No earlier link has shaped `updates`.
+
+    @property
+    def updates(self) -> PyTree:
+        return self.grad if self.shaped is None else self.shaped
 
     @property
     def is_complete(self) -> bool:
@@ -40,69 +122,100 @@ class Inputs:
         return dataclasses.replace(self, value=value, grad=grad if self.grad is None else self.grad)
 
     def free_leaves(self) -> PyTree:
-        """For each leaf, whether it may move: `optax.freeze` shows as updates that are all zero."""
-        # At a stationary point all are zero, and Newton's method must still be able to leave it.
-        gradients = jax.tree.leaves(self.updates if self.grad is None else self.grad)
-        is_stationary = jnp.stack([jnp.all(leaf == 0) for leaf in gradients]).all()
-        return jax.tree.map(lambda leaf: jnp.any(leaf != 0) | is_stationary, self.updates)
+        """For each leaf, whether it may move, or None if all may.
+
+        `optax.freeze` shows only as updates that are all zero.
+        """
+        return jax.tree.map(lambda leaf: jnp.any(leaf != 0), self.shaped)
 
 
-class Link:
-    """A subclass is a registered dataclass of settings, and implements `start` and `apply`."""
+class Link(Method):
+    """A method whose step is compiled. A subclass implements `start` and `apply`."""
 
     needs_loss: ClassVar[bool] = True
     needs_params: ClassVar[bool] = True
+    needs_residuals: ClassVar[bool] = False
+    needs_gradient: ClassVar[bool] = True  # If not, `apply` takes inputs without any.
 
     def start(self, params: PyTree) -> Any:
         raise NotImplementedError
 
     def apply(self, inputs: Inputs, state: Any) -> tuple[PyTree, Any]:
-        """The step. It is compiled, so that a plain Python loop is fast too."""
         raise NotImplementedError
 
-    def bind(self, value_fn: Any, keywords: dict[str, Any]) -> Any:
-        return bind(value_fn, keywords) if self.needs_loss or value_fn is not None else None
+    def traced(self) -> Self:
+        """With its schedules as they are now."""
+        return self
 
-    def transformation(self) -> optax.GradientTransformationExtraArgs:
-        return optax.GradientTransformationExtraArgs(Partial(_init, self), Partial(_update, self))
+    def check(self, loss: Any) -> None:
+        """Refuses a loss that it cannot use."""
+        if self.needs_residuals and not isinstance(loss, Structured):
+            raise TypeError(
+                "This method needs residuals or outputs, but the loss is a plain function. Build "
+                "`loss = ox.least_squares(lambda params, example: prediction - target)` or "
+                "`ox.supervised(apply_fn, loss_fn)`, and pass `value_fn=loss` itself: "
+                "`jax.jit(loss)` or a lambda around it hides them."
+            )
+
+    def init(self, params: PyTree) -> Any:
+        if self.needs_loss:
+            _check_not_masked(params)
+        params = checked_weights(params)
+        return beside(params, _start(self.traced(), params))
+
+    def update(
+        self,
+        updates: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        value: Any = None,
+        grad: PyTree = None,
+        value_fn: Any = None,
+        **keywords: Any,
+    ) -> tuple[PyTree, Any]:
+        if value_fn is not None or grad is not None:
+            _check_not_masked(params)
+        if self.needs_loss and not callable(value_fn):
+            raise TypeError(
+                f"This method evaluates the loss, but `value_fn` is {value_fn!r}. Call "
+                "`update(grad, state, params, value=value, grad=grad, value_fn=loss, batch=batch)`"
+                ". Flax's `TrainState` drops these keywords: use that of `optax_ext.flax`."
+            )
+        loss = None
+        if self.needs_params or params is not None:
+            params = checked_weights(params)
+        if value_fn is not None and params is not None:
+            self.check(value_fn.objective if isinstance(value_fn, BoundLoss) else value_fn)
+            loss = bind(value_fn, params, keywords)
+            # A plain function may well average over the devices itself.
+            if isinstance(loss.objective, Structured):
+                check_same_data_everywhere(params, (loss.batch, loss.context))
+        inputs = Inputs(real_arrays(updates), params, real_arrays(value), real_arrays(grad), loss)
+        return _apply(self.traced(), inputs, state)
 
 
-def _init(link: Link, params: PyTree) -> Any:
-    if link.needs_loss:
-        check_not_masked(params)
-    params = checked_weights(params)
-    return beside(params, link.start(params))
+@compiled
+def _start(link: Link, params: PyTree) -> Any:
+    return link.start(params)
 
 
-def _update(
-    link: Link,
-    updates: PyTree,
-    state: Any,
-    params: PyTree = None,
-    *,
-    value: Any = None,
-    grad: PyTree = None,
-    value_fn: Any = None,
-    **keywords: Any,
-) -> tuple[PyTree, Any]:
-    if value_fn is not None or grad is not None:
-        check_not_masked(params)
-    is_gradient = list(map(id, jax.tree.leaves(updates))) == list(map(id, jax.tree.leaves(grad)))
-    inputs = Inputs(
-        loss=link.bind(value_fn, keywords),
-        params=checked_weights(params) if link.needs_params or params is not None else None,
-        updates=real_arrays(updates),
-        value=real_arrays(value),
-        grad=real_arrays(grad),
-        is_gradient=is_gradient,
-    )
-    # A plain function may well average over the devices itself.
-    if inputs.loss is not None and isinstance(inputs.loss.function, Structured):
-        check_same_data_everywhere(inputs.params, inputs.loss.arrays)
-    return _apply(link, inputs, state)
-
-
-@jax.jit
+@compiled
 @with_automatic_axes
+@fused
 def _apply(link: Link, inputs: Inputs, state: Any) -> tuple[PyTree, Any]:
     return link.apply(inputs, state)
+
+
+def _check_not_masked(params: Any) -> None:
+    """Refuses `optax.masked` and `optax.partition`, which hide weights that `value_fn` needs."""
+
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    if any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked))):
+        raise TypeError(
+            "This method evaluates `value_fn`, which needs all the weights, but `optax.masked` or "
+            "`optax.partition` hides some. To hold weights still, use "
+            "`ox.freeze(optimizer, mask)`, or chain `optax.freeze(mask)` in front."
+        )

@@ -1,13 +1,16 @@
 """Spreading the examples over the devices of a mesh. Without a mesh, nothing here adds any code."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from optax_ext.checks import PyTree, is_traced
 
@@ -31,14 +34,50 @@ def with_automatic_axes(function: _Function) -> _Function:
         mesh, whole = _mesh_of(inputs), PartitionSpec()
         if not mesh.explicit_axes:
             return run(inputs)
-        # A split along an automatic axis does not show in the types.
-        may_be_split = mesh.auto_axes or any(any(each.spec) for each in _shardings(inputs))
         with jax.sharding.use_abstract_mesh(mesh):
-            if not may_be_split:
+            if not _may_be_split(inputs):
                 return run(jax.sharding.reshard(inputs, whole))
             return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=whole)(inputs)
 
     return cast(_Function, wrapped)
+
+
+def tracing_for(inputs: PyTree) -> contextlib.AbstractContextManager[Any]:
+    """The context that `with_automatic_axes` will give a function of `inputs`."""
+    mesh = _mesh_of(inputs)
+    if not mesh.explicit_axes:
+        return contextlib.nullcontext()
+    automatic = dict.fromkeys(mesh.explicit_axes if _may_be_split(inputs) else (), AxisType.Auto)
+    return jax.sharding.use_abstract_mesh(mesh.update_axis_types(automatic))
+
+
+def type_of(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, jax.core.ShapedArray) else jax.typeof(leaf)
+
+
+def traced_type(leaf: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """The type that `leaf` has in that context, or that a part of it with this shape has."""
+    kind, mesh = type_of(leaf), jax.sharding.get_abstract_mesh()
+    mesh = kind.sharding.mesh if mesh.empty else mesh
+    if shape is None and (mesh.empty or mesh == kind.sharding.mesh):
+        return kind
+    whole = NamedSharding(mesh, PartitionSpec())
+    return kind.update(shape=kind.shape if shape is None else shape, sharding=whole)
+
+
+def has_explicit_axes(array: Any) -> bool:
+    return bool(jax.typeof(array).sharding.mesh.explicit_axes)
+
+
+def is_on_mesh(tree: PyTree) -> bool:
+    return not _mesh_of(tree).empty
+
+
+def largest_on_any_host(numbers: Sequence[float], array: jax.Array) -> Sequence[float]:
+    """Lets the processes that share `array` decide alike from their own clocks."""
+    if array.is_fully_addressable:
+        return numbers
+    return multihost_utils.process_allgather(np.array(numbers)).max(axis=0)
 
 
 def count_devices(examples: PyTree) -> int:
@@ -95,6 +134,11 @@ def check_same_data_everywhere(params: PyTree, data: PyTree) -> None:
             f"`update` runs inside a `shard_map` that splits the data over {sorted(axes)}, so it "
             "sees only one device's examples. Call it under `jax.jit` alone, with a sharded batch."
         )
+
+
+def _may_be_split(inputs: PyTree) -> bool:
+    # A split along an automatic axis does not show in the types.
+    return bool(_mesh_of(inputs).auto_axes) or any(any(each.spec) for each in _shardings(inputs))
 
 
 def _same(tree: PyTree) -> PyTree:

@@ -2,13 +2,16 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_ext.checks import PyTree
+from optax_ext.fusion import ANY_ORDER
 
 # XLA's CPU compiler splits a longer concatenation over threads, which makes it ten times slower.
 _LONG = 2**15
@@ -55,14 +58,36 @@ def unflatten(vector: jax.Array, like: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, [x.reshape(y.shape).astype(y.dtype) for x, y in pairs])
 
 
+def stepped(weights: jax.Array, step: jax.Array, like: PyTree) -> jax.Array:
+    """`weights + step` for flat vectors, rounded as `optax.apply_updates` rounds `like`."""
+    if all(leaf.dtype == weights.dtype for leaf in jax.tree.leaves(like)):
+        return weights + step
+    return flatten(optax.apply_updates(unflatten(weights, like), unflatten(step, like)))
+
+
 def per_weight(of_leaves: PyTree, like: PyTree) -> jax.Array:
     """A flat vector in which each weight has the number of its leaf."""
     return flatten(jax.tree.map(jnp.full_like, like, of_leaves))
 
 
+def held_still(params: PyTree, free: PyTree) -> PyTree:
+    """The same weights, with no derivative for the leaves that `free` marks false."""
+    return jax.tree.map(lambda x, is_free: _with_slope(x, is_free.astype(x.dtype)), params, free)
+
+
+@jax.custom_jvp
+def _with_slope(leaf: jax.Array, slope: jax.Array) -> jax.Array:
+    return leaf
+
+
+# A multiple, not a `where`, so that the gradient of a dense layer stays an outer product.
+_with_slope.defjvp(lambda x, tangents: (_with_slope(*x), x[1] * tangents[0]))
+
+
 def dot(first: jax.Array, second: jax.Array) -> jax.Array:
     # Not `@`: XLA fuses this form with its neighbours, and it is exact on every device.
-    return jnp.sum(first * second)
+    with jax.named_scope(ANY_ORDER):
+        return jax.lax.reduce_sum(terms := first * second, range(terms.ndim))
 
 
 def norm(vector: jax.Array) -> jax.Array:
@@ -90,13 +115,18 @@ def projection(vector: jax.Array, onto: jax.Array) -> jax.Array:
     return divide(dot(vector, divide(onto, length)), length)
 
 
+def as_integers(array: jax.Array) -> jax.Array:
+    """The same bits."""
+    return jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
+
+
 def random_signs(shape: tuple[int, ...]) -> jax.Array:
     """The same ones at each call."""
     return jax.random.rademacher(jax.random.key(0), shape, jnp.float32)
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+    return functools.reduce(operator.and_, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)))
 
 
 def changed_if(condition: jax.Array, change: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
@@ -107,6 +137,12 @@ def changed_if(condition: jax.Array, change: Callable[[PyTree], PyTree], tree: P
 def matmul(first: jax.Array, second: jax.Array) -> jax.Array:
     """`@`, without the coarse rounding that accelerators use for float32 by default."""
     return jnp.matmul(first, second, precision="highest")
+
+
+def plus_diagonal(matrix: jax.Array, diagonal: jax.Array | float) -> jax.Array:
+    if matrix.size < _LONG:  # A mask compiles sooner, but XLA would keep a large one in memory.
+        return jnp.where(np.eye(len(matrix), dtype=bool), matrix + diagonal, matrix)
+    return matrix.at[np.diag_indices(len(matrix))].add(diagonal, unique_indices=True)
 
 
 def dot_with_rows(rows: jax.Array, vectors: Iterable[jax.Array]) -> jax.Array:

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optax_ext as ox
-from optax_ext.objectives.plain import as_objective
+from optax_ext.objectives.objective import as_objective
 from optax_ext.training.choice import choose_optimizer
 
 LOSSES = {

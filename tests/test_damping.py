@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import pytest
 
-from optax_ext.second_order.damping import Damping, Outcome
+from optax_ext.second_order.levenberg_marquardt import Damping, Outcome
 
 REJECTED = Outcome(jnp.bool(False), jnp.float32(-1), jnp.bool(False))
 TOO_SHORT = REJECTED._replace(is_too_short=jnp.bool(True))

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import optax_ext as ox
@@ -68,10 +68,32 @@ def test_a_noisy_fit_is_accurate_far_beyond_the_rounding_of_the_loss(dtype):
 
 
 @given(seed=st.integers(0, 2**31))
+@example(seed=83)  # These three end near (−180, 0, 180), where the model's terms cancel.
+@example(seed=142)
+@example(seed=309)
 def test_the_loss_never_rises_beyond_rounding(seed, dtype):
-    start = np.random.default_rng(seed).uniform(-1, 3, size=3)
-    values = ox.minimize(DECAY, start, LM, batch=noisy_decay(seed), max_steps=60).history.value
-    assert np.all(np.diff(values) <= 20 * np.finfo(dtype).eps * values[:-1])
+    start, batch = np.random.default_rng(seed).uniform(-1, 3, size=3), noisy_decay(seed)
+    history = ox.minimize(DECAY, start, LM, batch=batch, max_steps=60, monitor=jnp.asarray).history
+    height, rate, level = history.monitor.astype(np.longdouble).T[..., None]
+    t, y = (column.astype(dtype).astype(np.longdouble) for column in batch)
+    decay = height * np.exp(-rate * t)
+    residuals = decay + level - y
+    # A residual is rounded at the size of its terms, however small their sum is.
+    terms = np.abs(decay) * (1 + np.abs(rate * t)) + np.abs(level) + np.abs(y)
+    error = np.finfo(dtype).eps * np.mean(2 * np.abs(residuals) * terms, axis=1)
+    exact = np.mean(residuals**2, axis=1)
+    assert np.all(np.abs(history.value - exact) <= 4 * error)
+    assert np.all(np.diff(exact) <= error[:-1])
+
+
+@pytest.mark.parametrize("count", [30, 100, 3000])
+def test_a_mean_comes_to_rest_in_about_ten_steps(count):
+    loss = ox.least_squares(lambda w, y: w - y)
+    for seed in range(200 if count == 100 else 40):
+        numbers = np.random.default_rng(seed).normal(size=count)
+        result = ox.minimize(loss, 1.0, batch=numbers)
+        assert (result.status, result.steps <= 12) == (ox.Status.CONVERGED, True), seed
+        assert result.params == pytest.approx(numbers.mean(), abs=2e-7), seed
 
 
 @pytest.mark.parametrize("count", [2, 50], ids=["wide", "tall"])

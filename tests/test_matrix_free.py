@@ -14,7 +14,7 @@ import pytest
 import optax_ext as ox
 from optax_ext.curvature.kronecker import kronecker_estimate
 from optax_ext.curvature.krylov import truncated_cg
-from optax_ext.curvature.linearization import Linearization
+from optax_ext.curvature.jacobian import Linearization
 from tests import models
 from tests.helpers import DenseReference, doubled, random_tree, relative_error
 from tests.test_paths import DAMPING, MODELS, TOLERANCE, check_step, examples, first_step

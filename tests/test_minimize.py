@@ -163,7 +163,7 @@ def test_a_second_call_compiles_nothing(compilations):
         loss, optimizer = ox.least_squares(residuals, l2), ox.levenberg_marquardt(damping)
         return ox.minimize(loss, 1.0, optimizer, batch=(POINTS, 3 * POINTS), **options)
 
-    run(1e-9, 1e-3, max_steps=1)
+    run(1e-9, 1e-3, max_steps=100)
     compilations.clear()
     assert run(1e-9, 1e-3, max_steps=10**7).status is Status.CONVERGED
     assert run(1e-8, 1e-2, target=np.float32(0.1), tolerance=0).status is Status.TARGET_REACHED

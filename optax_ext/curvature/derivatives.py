@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ext.checks import PyTree
-from optax_ext.curvature.jaxprs import has_forward_mode, has_reverse_mode
+from optax_ext.jaxprs import has_reverse_mode, has_second_derivative
 from optax_ext.vectors import divide, flatten, norm, resolution, unflatten
 
 Product = Callable[[jax.Array], jax.Array]
@@ -31,7 +31,7 @@ def hessian_product(function: Callable[[PyTree], jax.Array], params: PyTree) -> 
     def gradient(weights: jax.Array) -> jax.Array:
         return flatten(value_and_grad(function, unflatten(weights, params))[1])
 
-    if has_forward_mode(function, params):
+    if has_second_derivative(function, params):
         return jax.linearize(gradient, weights)[1]
 
     # Not reverse over reverse: custom rules often hold solver loops or callbacks, which have no

@@ -1,6 +1,6 @@
 """An estimate of `JᵀJ` that is cheap to invert (George et al. 2018, Vyas et al. 2024).
 
-Each leaf is taken as a matrix, and turned on both sides to the principal axes of its gradients. In
+Each leaf is taken as a matrix, and rotated on both sides to the principal axes of its gradients. In
 those axes `JᵀJ` is taken to be diagonal.
 """
 
@@ -15,10 +15,16 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree
-from optax_ext.curvature.jaxprs import Outer
-from optax_ext.curvature.linearization import Linearization
-from optax_ext.curvature.rows import Block, Mode, columns, jacobian_blocks, sum_over_rows
-from optax_ext.objectives.term import Term
+from optax_ext.curvature.jacobian import (
+    Block,
+    Linearization,
+    Mode,
+    columns,
+    jacobian_blocks,
+    sum_over_rows,
+)
+from optax_ext.curvature.outer_products import Outer
+from optax_ext.objectives.examples import Term
 from optax_ext.vectors import flatten, random_signs
 
 _SAMPLE_ROWS = 8192  # Enough to find the axes.
@@ -40,18 +46,18 @@ class Estimate(NamedTuple):
 
     def inward(self, vector: jax.Array) -> jax.Array:
         """The vector's coordinates along the axes."""
-        return self._turned(self.axes, vector)
+        return self._rotated(self.axes, vector)
 
     def outward(self, coordinates: jax.Array) -> jax.Array:
-        return self._turned(jax.tree.map(jnp.transpose, self.axes), coordinates)
+        return self._rotated(jax.tree.map(jnp.transpose, self.axes), coordinates)
 
-    def _turned(self, axes: list[Axes], vector: jax.Array) -> jax.Array:
+    def _rotated(self, axes: list[Axes], vector: jax.Array) -> jax.Array:
         parts = jax.lax.split(vector, [math.prod(shape) for shape in self.shapes])
         leaves = zip(axes, parts, self.shapes, strict=True)
-        return flatten([_turned(pair, part.reshape(shape)) for pair, part, shape in leaves])
+        return flatten([_rotated(pair, part.reshape(shape)) for pair, part, shape in leaves])
 
 
-def unturned_estimate(params: PyTree, max_side: int) -> Estimate:
+def identity_estimate(params: PyTree, max_side: int) -> Estimate:
     """The identity, for a state that is laid out before the loss is known."""
     shapes, ones = list(map(_matrix_shape, jax.tree.leaves(params))), jnp.ones_like(flatten(params))
 
@@ -64,7 +70,7 @@ def unturned_estimate(params: PyTree, max_side: int) -> Estimate:
 def kronecker_estimate(
     linear: Linearization, max_side: int, shapes: list[tuple[int, int]] | None = None
 ) -> Estimate:
-    """Sides longer than `max_side` are not turned. Its trace is that of `JᵀJ`.
+    """Sides longer than `max_side` are not rotated. Its trace is that of `JᵀJ`.
 
     Without `shapes`, each leaf is taken as the matrix that the model multiplies by.
     """
@@ -141,15 +147,15 @@ def _principal_axes(covariance: jax.Array) -> jax.Array:
 
 
 def _squares(block: jax.Array | Outer, axes: Axes) -> jax.Array:
-    """The sum of the squared rows, once they are turned."""
+    """The sum of the squared rows, once they are rotated."""
     if not isinstance(block, Outer):
-        return jnp.sum(_turned(axes, block) ** 2, axis=0)
-    left, right = (_turned((None, side), factor) for side, factor in zip(axes, block, strict=True))
+        return jnp.sum(_rotated(axes, block) ** 2, axis=0)
+    left, right = (_rotated((None, side), factor) for side, factor in zip(axes, block, strict=True))
     pairs = [factor[:, :, None] * factor[:, None] for factor in (left, right)]
     return jnp.maximum(0, jnp.einsum("rklm,rkln->mn", *pairs))
 
 
-def _turned(axes: Axes, matrices: jax.Array) -> jax.Array:
+def _rotated(axes: Axes, matrices: jax.Array) -> jax.Array:
     left, right = axes
     matrices = matrices if left is None else jnp.einsum("...mn,mp->...pn", matrices, left)
     return matrices if right is None else matrices @ right

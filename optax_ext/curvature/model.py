@@ -1,22 +1,18 @@
 """The Gauss-Newton model of an objective around the present weights: `r·r + l2 w·w`."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optax_ext.checks import PyTree, Scalar
 from optax_ext.curvature.derivatives import value_and_grad
-from optax_ext.curvature.linearization import Linearization
-from optax_ext.curvature.solver import Solver
-from optax_ext.curvature.system import RightHandSide
-from optax_ext.objectives.bound import BoundLoss
+from optax_ext.curvature.jacobian import Linearization, linearized, whole_weights
+from optax_ext.curvature.systems import RightHandSide, Solver
+from optax_ext.objectives.objective import BoundLoss
 from optax_ext.objectives.supervised import Supervised
-from optax_ext.objectives.term import Term
-from optax_ext.vectors import divide, dot, flatten, norm, per_weight, projection, spacing
+from optax_ext.vectors import divide, dot, flatten, norm, per_weight, projection, spacing, stepped
 
 
 class Assessment(NamedTuple):
@@ -34,7 +30,6 @@ class Model:
     def __init__(
         self, loss: BoundLoss, params: PyTree, solver: Solver, free: PyTree, l2: Scalar | None
     ) -> None:
-        objective: Any = loss.function
         self.linear = linear = linearized(loss, params, solver.jacobian, free)
         self.l2 = None if l2 is None else jnp.asarray(l2, linear.dtype)
         self.system = solver.system(linear, self.l2)
@@ -42,29 +37,40 @@ class Model:
         self.free_weights = self.free * linear.weights
 
         self._fit: _Squares | _Convex = _Squares(linear)
-        if isinstance(objective, Supervised):
-            self._fit = _Convex(
-                linear, lambda p: objective.example_losses(_whole(loss, free, p), *_data(loss))
-            )
+        if isinstance(loss.objective, Supervised):
+
+            def losses_at(params: PyTree) -> jax.Array:
+                whole = whole_weights(loss, free, params)
+                return loss.objective.example_losses(whole, loss.batch, loss.context)
+
+            self._fit = _Convex(linear, losses_at)
         self.fit_value = self._fit.length**2
         self._epsilon = jnp.finfo(linear.dtype).eps
         length, ulps = self._fit.length, spacing(params)
         typical = length / linear.residuals.size**0.5
-        # The rounding error of the residuals is about what rounding the weights does to them.
-        self._blur = jnp.hypot(self.system.typical_change(ulps), self._epsilon * typical)
-        self._loss_blur = self._blur * (2 * typical + self._blur) + self._epsilon * length**2
+        # The rounding error of the residuals is about what rounding the weights does to them. To
+        # that comes the error of the sums in `Jᵀr`, which would pass for a gradient at a minimum.
+        self._residual_error = jnp.hypot(self.system.typical_change(ulps), self._epsilon * length)
+        self._loss_error = (
+            self._residual_error * (2 * typical + self._residual_error) + self._epsilon * length**2
+        )
         if self.l2 is not None:
-            self._loss_blur += self.l2 * dot(ulps, jnp.abs(linear.weights))
+            self._loss_error += self.l2 * dot(ulps, jnp.abs(linear.weights))
 
-    def right_hand_side(self, updates: PyTree, is_gradient: bool) -> RightHandSide:
-        """Half of `updates`, as a multiple of the gradient plus a rest."""
-        residuals, total = self.linear.residuals, flatten(updates, self.linear.dtype) / 2
+    def right_hand_side(self, updates: jax.Array | None, grad: jax.Array | None) -> RightHandSide:
+        """Half of `updates`, as a multiple of the gradient plus a rest.
+
+        Without `updates` it is half of the gradient. `grad` only saves computing that.
+        """
+        residuals = self.linear.residuals
         penalty = None if self.l2 is None else self.l2 * self.free_weights
-        if is_gradient:
-            return RightHandSide(residuals, penalty, total)
+        known = None if grad is None else self.free * grad / 2
+        gradient = RightHandSide(residuals, penalty, known).whole(self.linear)
+        if updates is None:
+            return RightHandSide(residuals, penalty, gradient)
 
-        gradient = RightHandSide(residuals, penalty).whole(self.linear)
-        multiple = projection(total, gradient)
+        total = updates / 2
+        multiple = jnp.where(jnp.all(total == gradient), 1, projection(total, gradient))
         rest = total - multiple * gradient
         # Little damping would blow up a rest that is only the rounding of the gradient.
         size = jnp.abs(multiple) * (jnp.sqrt(self.system.trace) * self._fit.length + norm(gradient))
@@ -79,26 +85,25 @@ class Model:
     def assess(self, step: jax.Array, velocity: jax.Array, slope: jax.Array) -> Assessment:
         """Tries `step`, which starts out along `velocity`, with `slope = J velocity`."""
         linear = self.linear
-        moved = linear.moved(step)
-        taken = flatten(moved) - linear.weights
-        by_values, end_slope = self._fit.try_out(moved, velocity)
+        taken = stepped(linear.weights, step, linear.params) - linear.weights
+        by_values, end_slope = self._fit.try_out(linear.moved(step), velocity)
         by_values += self._penalty_decrease(taken)
         predicted = _decrease(linear.residuals, slope) + self._penalty_decrease(velocity)
         change = self._fit.change(slope)
         if self.l2 is not None:
             change = jnp.hypot(change, jnp.sqrt(self.l2) * norm(velocity))
-        is_too_short = change <= self._blur / 2
+        is_too_short = change <= self._residual_error / 2
 
         def by_slopes() -> jax.Array:
             # The trapezoid rule stays accurate where the difference of the values is all rounding.
             decrease = -dot(linear.residuals, slope) - end_slope() / 2
             return jnp.where(is_too_short, 0, decrease + self._penalty_decrease(velocity))
 
-        # The blur is only an estimate: values that bear out the prediction are believed anyway.
-        is_blurred = (jnp.maximum(jnp.abs(by_values), predicted) <= self._loss_blur) & (
+        # The rounding error is only an estimate: values that bear out the prediction are believed anyway.
+        is_within_rounding = (jnp.maximum(jnp.abs(by_values), predicted) <= self._loss_error) & (
             jnp.abs(by_values - predicted) > predicted / 2
         )
-        actual = jax.lax.cond(is_blurred, by_slopes, lambda: by_values)
+        actual = jax.lax.cond(is_within_rounding, by_slopes, lambda: by_values)
         has_moved = jnp.isfinite(taken).all() & jnp.any(taken != 0)
         return Assessment(predicted, jnp.where(has_moved, actual, 0), is_too_short)
 
@@ -128,7 +133,10 @@ class _Squares:
 
 
 class _Convex:
-    """The same where `r·r` only touches it. Without curvature, `r` is huge and `J` tiny."""
+    """The part of the loss that fits the data, where `r·r` matches only its slope and curvature.
+
+    Where the loss has no curvature, `r` is huge and `J` tiny, so sizes come from the loss itself.
+    """
 
     def __init__(self, linear: Linearization, losses_at: Callable[[PyTree], jax.Array]) -> None:
         self._linear, self._losses = linear, losses_at(linear.params)
@@ -153,38 +161,3 @@ class _Convex:
 def _decrease(vector: jax.Array, change: jax.Array) -> jax.Array:
     """Of a vector's square. A difference of two sums would lose the small ones near a minimum."""
     return -dot(change, 2 * vector + change)
-
-
-def held_still(params: PyTree, free: PyTree) -> PyTree:
-    """The same weights, with no derivative for the leaves that are not free."""
-
-    def hold(leaf: jax.Array, is_free: jax.Array) -> jax.Array:
-        still = jax.lax.stop_gradient(leaf)
-        # A multiple, not a `where`, so that the gradient of a dense layer stays an outer product.
-        return still + is_free.astype(leaf.dtype) * (leaf - still)
-
-    return jax.tree.map(hold, params, free)
-
-
-def linearized(
-    loss: BoundLoss, params: PyTree, jacobian: str = "auto", free: PyTree = None
-) -> Linearization:
-    """Of a structured objective, by the weights that the optimizer sees."""
-    objective: Any = loss.function
-    terms = objective.squares_at(loss.with_frozen(params), *_data(loss))
-    whole = functools.partial(_whole, loss, free)
-    return Linearization([_of_other_weights(term, whole) for term in terms], params, jacobian)
-
-
-def _data(loss: BoundLoss) -> tuple[PyTree, PyTree]:
-    return loss.keywords.get("batch"), loss.keywords.get("context")
-
-
-def _whole(loss: BoundLoss, free: PyTree, params: PyTree) -> PyTree:
-    return loss.with_frozen(params if free is None else held_still(params, free))
-
-
-def _of_other_weights(term: Term, to_own: Callable[[PyTree], PyTree]) -> Term:
-    return dataclasses.replace(
-        term, example_residuals=lambda p, example: term.example_residuals(to_own(p), example)
-    )

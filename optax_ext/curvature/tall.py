@@ -1,19 +1,49 @@
-"""`JᵀJ`, added up over chunks of examples, for problems with more residuals than weights."""
+"""`JᵀJ`, added up over chunks of examples, for problems with more residuals than weights.
 
+XLA has no symmetric product, so `Jᵀ` is cut into panels and each pair of them is multiplied once.
+A large dense layer is a panel of its own, with a second symmetry: for rows `a ⊗ d`, entry
+`(ij, kl)` is `Σ a_i a_k · d_j d_l`, so only a quarter of its entries are distinct.
+"""
+
+import itertools
 import math
+from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_ext.checks import PyTree
-from optax_ext.curvature.jaxprs import Outer
-from optax_ext.curvature.panels import Products, assemble, panel_products
-from optax_ext.curvature.rows import Mode, sum_over_rows
-from optax_ext.objectives.term import Term
+from optax_ext.curvature.jacobian import Mode, columns, sum_over_rows
+from optax_ext.curvature.outer_products import Outer
+from optax_ext.objectives.examples import Term
+from optax_ext.vectors import join
 
 # A chunk has enough rows for fast products, and few enough entries to stay in the cache.
 _CHUNK_ROWS = 1024
 _CHUNK_ENTRIES = 2**19
+# Narrower panels, or more of them, lose more in speed than they save in work.
+_PANEL_WIDTH = 128
+_PANELS = 6
+
+
+class _Layer(NamedTuple):
+    """The panel of a dense layer that is used once, as factors of shapes (m, rows), (n, rows)."""
+
+    left: jax.Array
+    right: jax.Array
+
+
+class _Quarter(NamedTuple):
+    """The distinct entries of a `_Layer`'s product with itself."""
+
+    entries: jax.Array
+
+
+_Panel: TypeAlias = jax.Array | _Layer
+
+# For each panel, its product with itself and its products with the later panels.
+_Products: TypeAlias = list[tuple[jax.Array | _Quarter, list[jax.Array]]]
 
 
 def column_order(params: PyTree) -> np.ndarray:
@@ -28,10 +58,10 @@ def normal_matrix(term: Term, mode: Mode, params: PyTree) -> jax.Array:
     sizes = [leaf.size for leaf in jax.tree.leaves(params)]
     rows = max(_CHUNK_ROWS, _CHUNK_ENTRIES // sum(sizes))
 
-    def products(blocks: list[jax.Array | Outer]) -> Products:
-        return panel_products([blocks[leaf] for leaf in _largest_first(sizes)], sum(sizes))
+    def products(blocks: list[jax.Array | Outer]) -> _Products:
+        return _panel_products([blocks[leaf] for leaf in _largest_first(sizes)], sum(sizes))
 
-    return assemble(
+    return _assemble(
         sum_over_rows(products, term, mode, params, math.ceil(rows / term.width(params)))
     )
 
@@ -39,3 +69,86 @@ def normal_matrix(term: Term, mode: Mode, params: PyTree) -> jax.Array:
 def _largest_first(sizes: list[int]) -> np.ndarray:
     # The small leaves end up side by side, and make one panel in place of many thin ones.
     return np.argsort(np.negative(sizes), kind="stable")
+
+
+def _panel_products(blocks: list[jax.Array | Outer], weights: int) -> _Products:
+    """The parts of `JᵀJ`, in a form that can be added up over chunks."""
+    panels = _cut([_transposed(block) for block in blocks], max(_PANEL_WIDTH, weights // _PANELS))
+    matrices = [_matrix(panel) for panel in panels]
+    return [
+        (_own_product(panel), [matrices[index] @ later.T for later in matrices[index + 1 :]])
+        for index, panel in enumerate(panels)
+    ]
+
+
+def _assemble(products: _Products) -> jax.Array:
+    """`JᵀJ`. Only its upper triangle may be read."""
+    strips = [jnp.concatenate([_whole(own), *later], axis=1) for own, later in products]
+    size = strips[0].shape[1]
+    return jnp.concatenate([jnp.pad(s, ((0, 0), (size - s.shape[1], 0))) for s in strips])
+
+
+def _transposed(block: jax.Array | Outer) -> _Panel:
+    if isinstance(block, Outer) and block.left.shape[1] == 1:
+        return _stored(_Layer(block.left[:, 0].T, block.right[:, 0].T))
+    return columns(block).T
+
+
+def _stored(arrays: PyTree) -> PyTree:
+    """The same arrays, written to memory.
+
+    XLA's CPU compiler would recompute them, transposed, for each entry that reads them, which
+    makes a step a third slower. It fuses across an optimization barrier, but not across a branch.
+    """
+
+    def through_branch(arrays: PyTree) -> PyTree:
+        always = jax.lax.optimization_barrier(jnp.ones((), bool))
+        return jax.lax.cond(always, lambda x: x, lambda x: jax.tree.map(jnp.zeros_like, x), arrays)
+
+    return jax.lax.platform_dependent(arrays, cpu=through_branch, default=lambda x: x)
+
+
+def _cut(leaves: list[_Panel], width: int) -> list[_Panel]:
+    def stands_alone(leaf: _Panel) -> bool:
+        return isinstance(leaf, _Layer) and len(leaf.left) * len(leaf.right) >= width
+
+    panels: list[_Panel] = []
+    for is_alone, run in itertools.groupby(leaves, stands_alone):
+        if is_alone:
+            panels.extend(run)
+        else:
+            joined = join([_matrix(leaf) for leaf in run])
+            panels.extend(jnp.array_split(joined, max(1, len(joined) // width)))
+    return panels
+
+
+def _matrix(panel: _Panel) -> jax.Array:
+    if isinstance(panel, _Layer):
+        return jax.lax.collapse(panel.left[:, None] * panel.right[None], 0, 2)
+    return panel
+
+
+def _own_product(panel: _Panel) -> jax.Array | _Quarter:
+    def distinct_pairs(factor: jax.Array) -> jax.Array:
+        first, second = np.triu_indices(len(factor))
+        return factor[first] * factor[second]
+
+    if isinstance(panel, _Layer):
+        return _Quarter(distinct_pairs(panel.left) @ distinct_pairs(panel.right).T)
+    return panel @ panel.T
+
+
+def _whole(product: jax.Array | _Quarter) -> jax.Array:
+    if not isinstance(product, _Quarter):
+        return product
+    left, right = map(_pair_places, product.entries.shape)
+    size = len(left) * len(right)
+    return product.entries[left][:, :, right].transpose(0, 2, 1, 3).reshape(size, size)
+
+
+def _pair_places(pairs: int) -> np.ndarray:
+    """Entry `(i, k)` is the place of that pair among all distinct ones."""
+    size = math.isqrt(2 * pairs)
+    places = np.zeros((size, size), np.int32)
+    places[np.triu_indices(size)] = np.arange(pairs)
+    return np.maximum(places, places.T)

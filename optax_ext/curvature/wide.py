@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext.curvature.jaxprs import Outer
-from optax_ext.curvature.rows import Block, columns
+from optax_ext.curvature.jacobian import Block, columns
+from optax_ext.curvature.outer_products import Outer
 from optax_ext.sharding import count_devices, replicated, spread
 
 _STRIPS, _STRIP_ROWS = 3, 200

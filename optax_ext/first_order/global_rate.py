@@ -17,7 +17,7 @@ _LEAST_GAIN, _MOST_GAIN = 1e-12, 1e12
 
 class BoldDriverState(NamedTuple):
     gain: jax.Array
-    dropped: jax.Array  # Whether the last step was.
+    dropped: jax.Array  # True if the last step raised the loss too far, and was not taken.
 
 
 @checked

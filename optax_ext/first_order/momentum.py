@@ -13,9 +13,9 @@ import optax
 
 from optax_ext.checks import PyTree, Scalar, check_non_negative, check_positive, check_range
 from optax_ext.curvature.derivatives import value_and_grad
-from optax_ext.first_order.rule import Rate, checked, rate_at, rule, traceable, widened
+from optax_ext.first_order.rule import Rate, checked, rate_at, rule, traceable, traced_rate, widened
 from optax_ext.link import Inputs, Link
-from optax_ext.vectors import flatten, projection
+from optax_ext.vectors import as_integers, flatten, projection
 
 
 @rule
@@ -99,9 +99,13 @@ class NesterovState(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Nesterov(Link):
+    needs_gradient = False
     learning_rate: Rate
     momentum: Scalar
     looks: tuple[tuple[float, float], ...] = jax.tree.static()
+
+    def traced(self) -> "_Nesterov":
+        return dataclasses.replace(self, learning_rate=traced_rate(self.learning_rate))
 
     def start(self, params: PyTree) -> NesterovState:
         steps = jnp.zeros((), jnp.int32) if callable(self.learning_rate) else None
@@ -115,7 +119,7 @@ class _Nesterov(Link):
             return optax.tree.scale(weight, widened(value_and_grad(inputs.loss, ahead)[1]))
 
         gradient = functools.reduce(optax.tree.add, starmap(weighted_gradient, self.looks))
-        if not inputs.is_gradient:
+        if inputs.shaped is not None:
             gradient = _shaped_alike(gradient, inputs.completed())
         rate = rate_at(self.learning_rate, state.steps)
         velocity = optax.tree.cast_like(
@@ -128,10 +132,21 @@ class _Nesterov(Link):
 def _shaped_alike(ahead: PyTree, inputs: Inputs) -> PyTree:
     """Reads the updates as a multiple of the gradient plus a rest, and swaps in `ahead`."""
     updates, grad = widened(inputs.updates), widened(inputs.grad)
-    is_unshaped = jnp.all(flatten(updates) == flatten(grad))
-    free = jax.tree.map(lambda is_free: is_free | is_unshaped, inputs.free_leaves())
-    grad, ahead = (
-        jax.tree.map(lambda f, leaf: jnp.where(f, leaf, 0), free, g) for g in (grad, ahead)
+
+    def shaped(ahead: PyTree) -> PyTree:
+        free = inputs.free_leaves()
+        here, ahead = (
+            jax.tree.map(lambda f, x: jnp.where(f, x, 0), free, g) for g in (grad, ahead)
+        )
+        multiple = projection(flatten(updates), flatten(here))
+        swapped = jax.tree.map(
+            lambda u, g, a: u - multiple * g + multiple * a, updates, here, ahead
+        )
+        return optax.tree.cast_like(swapped, ahead)
+
+    # As integers, XLA sees without reading it that an array equals itself.
+    bits = (jax.tree.leaves(jax.tree.map(as_integers, tree)) for tree in (updates, grad))
+    is_shaped = functools.reduce(
+        jnp.logical_or, (jnp.any(u != g) for u, g in zip(*bits, strict=True))
     )
-    multiple = jnp.where(is_unshaped, 1, projection(flatten(updates), flatten(grad)))
-    return jax.tree.map(lambda u, g, a: u - multiple * g + multiple * a, updates, grad, ahead)
+    return jax.lax.cond(is_shaped, shaped, lambda ahead: ahead, ahead)

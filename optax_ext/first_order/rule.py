@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
 import jax
+import numpy as np
 import optax
 from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree, Scalar, check_range, real_arrays
-from optax_ext.protocol import as_pytree
+from optax_ext.compiling import as_pytree, compiled, traced
 from optax_ext.vectors import working_dtype
 
 Arguments = ParamSpec("Arguments")
@@ -57,10 +58,13 @@ def rule(
     @functools.wraps(factory)
     def build(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
         checked(factory)(*arguments, **keywords)
-        leaves, structure = jax.tree.flatten((arguments, keywords))
-        arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
-        others = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
-        call = _Call(arrays, others, structure, factory)
+        given = inspect.signature(factory).bind(*arguments, **keywords).arguments
+        dynamic = {
+            name: traceable(value)
+            for name, value in given.items()
+            if isinstance(value, jax.Array) or (name == "learning_rate" and callable(value))
+        }
+        call = _Call(dynamic, tuple(x for x in given.items() if x[0] not in dynamic), factory)
         return optax.GradientTransformationExtraArgs(Partial(_init, call), Partial(_update, call))
 
     return build
@@ -75,6 +79,11 @@ def traceable(rate: Any) -> Any:
     return as_pytree(rate) if callable(rate) else rate
 
 
+def traced_rate(rate: Any) -> Any:
+    """A number, or a schedule as it is now."""
+    return traced(rate, (np.int32(0),)) if callable(rate) else rate
+
+
 def widened(tree: PyTree) -> PyTree:
     """Each leaf in at least float32."""
     return jax.tree.map(lambda leaf: leaf.astype(working_dtype(leaf)), tree)
@@ -85,15 +94,12 @@ def widened(tree: PyTree) -> PyTree:
 class _Call:
     """A call of a factory as a pytree, so that equal calls share their compiled code."""
 
-    arrays: list[jax.Array | None]
-    others: tuple[Any, ...] = jax.tree.static()
-    structure: Any = jax.tree.static()
+    dynamic: dict[str, Rate]
+    static: tuple[tuple[str, Any], ...] = jax.tree.static()
     factory: Callable[..., optax.GradientTransformation] = jax.tree.static()
 
     def build(self) -> optax.GradientTransformationExtraArgs:
-        pairs = zip(self.arrays, self.others, strict=True)
-        arguments, keywords = self.structure.unflatten(o if a is None else a for a, o in pairs)
-        return optax.with_extra_args_support(self.factory(*arguments, **keywords))
+        return optax.with_extra_args_support(self.factory(**self.dynamic, **dict(self.static)))
 
 
 def _init(call: _Call, params: PyTree) -> PyTree:
@@ -109,10 +115,12 @@ def _update(
     value: Any = None,
     **_: Any,
 ) -> tuple[PyTree, PyTree]:
+    dynamic = {name: traced_rate(argument) for name, argument in call.dynamic.items()}
+    call = dataclasses.replace(call, dynamic=dynamic)
     return _apply(call, real_arrays(updates), state, real_arrays(value))
 
 
-@jax.jit
+@compiled
 def _apply(call: _Call, updates: PyTree, state: PyTree, value: Any) -> tuple[PyTree, PyTree]:
     new_updates, new_state = call.build().update(widened(updates), state, value=value)
     return optax.tree.cast_like((new_updates, new_state), (updates, state))

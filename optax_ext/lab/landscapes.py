@@ -10,8 +10,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from optax_ext.checks import check_choice
+from optax_ext.compiling import as_pytree
 from optax_ext.objectives.least_squares import LeastSquares
-from optax_ext.protocol import as_pytree
 
 Landscape: TypeAlias = str | Callable[[Array, Array], Array] | LeastSquares
 

@@ -1,6 +1,5 @@
 """Every step of an optimizer, with no stop rule."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,9 +10,11 @@ import optax
 from numpy.typing import ArrayLike
 
 from optax_ext.checks import PyTree, checked_count, checked_weights
+from optax_ext.compiling import run_compiled
 from optax_ext.lab.landscapes import Landscape, as_loss
-from optax_ext.objectives.plain import as_objective
-from optax_ext.protocol import optimizer_as_pytree
+from optax_ext.link import as_method
+from optax_ext.objectives.objective import as_objective
+from optax_ext.training.problem import training_step
 
 START, STEPS = (-2.8, -2.5), 125
 
@@ -63,38 +64,19 @@ def record_training(
     steps: int = STEPS,
 ) -> Path:
     """`record_path` for any loss and weights, as `minimize` takes them. It keeps every step's."""
-    problem = as_objective(loss), checked_weights(params), optimizer_as_pytree(optimizer), batch
-    return jax.device_get(_record(*problem, steps=checked_count("steps", steps)))
-
-
-def update(
-    loss: Callable[..., jax.Array],
-    params: PyTree,
-    optimizer: optax.GradientTransformation,
-    state: PyTree,
-    **data: PyTree,
-) -> tuple[jax.Array, PyTree, PyTree]:
-    """The loss at `params`, the optimizer's updates there, and its next state."""
-    value, grad = jax.value_and_grad(loss)(params, **data)
-    updates, new_state = optax.with_extra_args_support(optimizer).update(
-        grad, state, params, value=value, grad=grad, value_fn=loss, **data
+    objective, method, steps = (
+        as_objective(loss),
+        as_method(optimizer),
+        checked_count("steps", steps),
     )
-    return value, updates, optax.tree.cast_like(new_state, state)
 
+    def record(params: PyTree, batch: PyTree) -> Path:
+        def step(carry: tuple[PyTree, PyTree], _: None) -> tuple[tuple[PyTree, PyTree], Path]:
+            params, state = carry
+            value, grad = jax.value_and_grad(objective)(params, batch)
+            moved = training_step(method, objective, params, state, value, grad, batch)
+            return (moved.params, moved.state), Path(params, value)
 
-@functools.partial(jax.jit, static_argnames="steps")
-def _record(
-    loss: Callable[..., jax.Array],
-    params: PyTree,
-    optimizer: optax.GradientTransformation,
-    batch: PyTree,
-    steps: int,
-) -> Path:
-    data = {} if batch is None else {"batch": batch}
+        return jax.lax.scan(step, (params, method.init(params)), length=steps + 1)[1]
 
-    def step(carry: tuple[PyTree, PyTree], _: None) -> tuple[tuple[PyTree, PyTree], PyTree]:
-        params, state = carry
-        value, updates, state = update(loss, params, optimizer, state, **data)
-        return (optax.apply_updates(params, updates), state), (params, value)
-
-    return Path(*jax.lax.scan(step, (params, optimizer.init(params)), length=steps + 1)[1])
+    return jax.device_get(run_compiled(record, checked_weights(params), batch))

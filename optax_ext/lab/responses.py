@@ -1,5 +1,6 @@
 """How a rule answers a gradient signal."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -12,11 +13,12 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from optax_ext.checks import PyTree
+from optax_ext.compiling import run_compiled
 from optax_ext.lab.colors import colors
 from optax_ext.lab.figures import Optimizers, add_legend, check_named
-from optax_ext.lab.paths import update
 from optax_ext.lab.signals import SIGNALS, as_signal
-from optax_ext.protocol import optimizer_as_pytree
+from optax_ext.link import Method, as_method
+from optax_ext.training.problem import training_step
 
 
 def record_response(signal: str | ArrayLike, optimizer: optax.GradientTransformation) -> np.ndarray:
@@ -35,7 +37,9 @@ def record_response(signal: str | ArrayLike, optimizer: optax.GradientTransforma
         >>> lab.record_response([1, 0, 0], ox.momentum(1.0, 0.5)).tolist()
         [1.0, 0.5, 0.25]
     """
-    return np.asarray(_respond(as_signal(signal), optimizer_as_pytree(optimizer)))
+    return np.asarray(
+        run_compiled(functools.partial(_respond, as_method(optimizer)), as_signal(signal))
+    )
 
 
 def plot_responses(optimizers: Optimizers, signals: Mapping[str, ArrayLike] = SIGNALS) -> Figure:
@@ -66,8 +70,7 @@ def plot_responses(optimizers: Optimizers, signals: Mapping[str, ArrayLike] = SI
     return figure
 
 
-@jax.jit
-def _respond(signal: jax.Array, optimizer: optax.GradientTransformation) -> jax.Array:
+def _respond(method: Method, signal: jax.Array) -> jax.Array:
     times, weight = jnp.arange(signal.size, dtype=signal.dtype), jnp.zeros((), signal.dtype)
 
     def step(state: PyTree, t: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -75,7 +78,7 @@ def _respond(signal: jax.Array, optimizer: optax.GradientTransformation) -> jax.
             # A rule looks ahead to `w = −f γ v`, so the slope there is the signal at `t − w`.
             return w * jax.lax.stop_gradient(jnp.interp(t - w, times, signal, left=0, right=0))
 
-        _, updates, state = update(loss, weight, optimizer, state)
-        return state, -updates
+        moved = training_step(method, loss, weight, state, *jax.value_and_grad(loss)(weight))
+        return moved.state, -moved.params
 
-    return jax.lax.scan(step, optimizer.init(weight), times)[1]
+    return jax.lax.scan(step, method.init(weight), times)[1]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree, Scalar, check_range, checked_count
-from optax_ext.line_search.line import LineSearchState, initial_state
-from optax_ext.link import Inputs, Link
-from optax_ext.vectors import all_finite, divide, flatten, norm, unflatten
+from optax_ext.line_search.line import LineSearchState, Search, initial_state
+from optax_ext.link import Inputs
+from optax_ext.vectors import all_finite, divide, flatten, norm, stepped, unflatten
 
 _GOLDEN = (3 - 5**0.5) / 2
 _STRIDE = 1 / _GOLDEN  # Leaves the middle of a bracket at its golden section.
@@ -72,20 +72,21 @@ class _Section(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Brent(Link):
+class _Brent(Search):
     tolerance: Scalar | None
     max_evaluations: int
 
     def start(self, params: PyTree) -> LineSearchState:
         return initial_state(params, with_grad=False)
 
-    def apply(self, inputs: Inputs, state: LineSearchState) -> tuple[PyTree, LineSearchState]:
+    def along(
+        self, inputs: Inputs, direction: jax.Array, state: LineSearchState
+    ) -> tuple[jax.Array, LineSearchState]:
         params, dtype = inputs.params, state.value.dtype
-        direction = flatten(inputs.updates, dtype)
 
         def evaluate(at: jax.Array) -> _Point:
-            moved = optax.apply_updates(params, unflatten(at * direction, params))
-            value = inputs.loss(moved).astype(dtype)
+            moved = stepped(flatten(params), at * direction, params)
+            value = inputs.loss(unflatten(moved, params)).astype(dtype)
             return _Point(at, jnp.where(all_finite((value, moved)), value, jnp.inf))
 
         value = inputs.loss(params) if inputs.value is None else inputs.value
@@ -99,7 +100,7 @@ class _Brent(Link):
         best, evaluations = _section(evaluate, bracket, jnp.asarray(tolerance, dtype), limit)
 
         accepted = best.value < origin.value
-        return unflatten(jnp.where(accepted, best.at * direction, 0), params), state._replace(
+        return jnp.where(accepted, best.at * direction, 0), state._replace(
             value=jnp.where(jnp.isfinite(best.value), best.value, state.value),
             step_size=best.at,
             accepted=accepted,
@@ -145,7 +146,7 @@ def _section(
         return (reach > 2 * tolerance * jnp.abs(at)) & (section.evaluations < limit)
 
     def cut(section: _Section) -> _Section:
-        low, high, best, second, third = section[:5]
+        best, second, third = section.best, section.second, section.third
         move, move_before = _next_move(section, tolerance * jnp.abs(best.at))
         trial = evaluate(best.at + move)
         is_best = trial.value < best.value
@@ -154,8 +155,8 @@ def _section(
         worse = optax.tree.where(is_best, best, trial)
         best = optax.tree.where(is_best, trial, best)
         return _Section(
-            low=jnp.where(worse.at < best.at, worse.at, low),
-            high=jnp.where(worse.at > best.at, worse.at, high),
+            low=jnp.where(worse.at < best.at, worse.at, section.low),
+            high=jnp.where(worse.at > best.at, worse.at, section.high),
             best=best,
             second=optax.tree.where(is_second, worse, second),
             third=optax.tree.where(is_second, second, optax.tree.where(is_third, trial, third)),
@@ -174,7 +175,8 @@ def _section(
 
 def _next_move(section: _Section, least: jax.Array) -> tuple[jax.Array, jax.Array]:
     """To the parabola's vertex while such moves shrink fast, and else to the golden section."""
-    low, high, best, second, third = section[:5]
+    low, high = section.low, section.high
+    best, second, third = section.best, section.second, section.third
     to_second, to_third = second.at - best.at, third.at - best.at
     slope = (second.value - best.value) / to_second
     slope_change = (third.value - best.value) / to_third - slope

@@ -8,16 +8,26 @@ import optax
 
 from optax_ext.checks import PyTree
 from optax_ext.curvature.derivatives import value_and_grad
-from optax_ext.link import Inputs
-from optax_ext.vectors import all_finite, divide, dot, flatten, norm, unflatten, working_dtype
+from optax_ext.link import Declaration, Inputs, Link, declaration
+from optax_ext.vectors import (
+    all_finite,
+    divide,
+    dot,
+    flatten,
+    norm,
+    stepped,
+    unflatten,
+    working_dtype,
+)
 
-# Values within this many roundings of each other cannot be told apart, so slopes judge the step.
+# Two losses within this many machine epsilons cannot be told apart, so slopes judge the step.
 # A loss with more weights has more terms to round.
-_LEAST_BLUR, _MOST_BLUR = 4, 64
+_LEAST_EPSILONS, _MOST_EPSILONS = 4, 64
 # Slopes are noisy too, and would keep the weights wandering at a minimum. So they may judge only so
 # many steps, and a measured decrease earns steps back. More weights take longer to cross a plateau.
-_FEWEST_BLURRED, _MOST_BLURRED = 20, 500
+_FEWEST_BY_SLOPES, _MOST_BY_SLOPES = 20, 500
 _SHORT_SEARCH = 4  # Evaluations. A longer search counts as several such steps.
+_PATIENCE = 50
 
 
 class LineSearchState(NamedTuple):
@@ -29,7 +39,41 @@ class LineSearchState(NamedTuple):
     accepted: jax.Array  # False if the weights were left as they were.
     evaluations: jax.Array  # Of the loss, in the last `update`.
     decrease: jax.Array  # How far the loss fell.
-    blurred_steps: jax.Array
+    blurred_steps: jax.Array  # Recent steps whose decrease was within rounding error.
+
+
+@declaration.register
+def _(state: LineSearchState) -> Declaration:
+    return Declaration(_PATIENCE, state.accepted)
+
+
+@declaration.register
+def _(
+    state: optax.ScaleByZoomLinesearchState | optax.ScaleByBacktrackingLinesearchState,
+) -> Declaration:
+    return Declaration(_PATIENCE)
+
+
+class Search(Link):
+    """A subclass implements `along`, and `start` if its state is no `LineSearchState`."""
+
+    def along(self, inputs: Inputs, direction: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+        """The step, as a flat vector like `direction`."""
+        raise NotImplementedError
+
+    def start(self, params: PyTree) -> Any:
+        return initial_state(params)
+
+    def apply(self, inputs: Inputs, state: Any) -> tuple[PyTree, Any]:
+        direction = flatten(inputs.updates, working_dtype(inputs.params))
+        step, state = self.along(inputs, direction, state)
+        return unflatten(step, inputs.params), state
+
+    def with_one_more_evaluation(self, state: Any) -> Any:
+        return state._replace(evaluations=state.evaluations + 1)
+
+    def evaluation(self, state: Any, params: PyTree) -> tuple[jax.Array, PyTree] | None:
+        return None if state.grad is None else (state.value, state.grad)
 
 
 class Trial(NamedTuple):
@@ -65,73 +109,66 @@ def first_step_size(direction: jax.Array, slope: jax.Array, value: jax.Array | N
 
 
 class Line:
-    """The loss along the incoming updates. If they point uphill, the line runs the other way."""
+    """The loss along a direction. If that points uphill, the line runs the other way."""
 
-    def __init__(self, inputs: Inputs, state: LineSearchState) -> None:
+    def __init__(self, inputs: Inputs, direction: jax.Array, state: LineSearchState) -> None:
         self._own_evaluations = int(not inputs.is_complete)
         inputs = inputs.completed()
         self.loss, self.params, self._state = inputs.loss, inputs.params, state
-        self.dtype = working_dtype(self.params)
-        direction, grad = flatten(inputs.updates, self.dtype), flatten(inputs.grad, self.dtype)
-        slope, value = dot(grad, direction), inputs.value.astype(self.dtype)
-        self._sign = jnp.where(slope > 0, -1, 1).astype(self.dtype)
-        self.direction = self._sign * direction
-        self.origin = Trial(jnp.zeros_like(value), value, -jnp.abs(slope), grad)
+        self.dtype, self._weights = direction.dtype, flatten(self.params)
+        grad, value = flatten(inputs.grad, self.dtype), inputs.value.astype(self.dtype)
+        slope = dot(grad, direction)
+        self._is_finite = all_finite((value, grad))
         self.is_searchable = all_finite((value, slope)) & jnp.any(direction != 0)
+        self._sign = jnp.where(slope > 0, -1, 1).astype(self.dtype)
+        self.direction = jnp.where(self.is_searchable, self._sign * direction, 0)
+        # A bad batch leaves the record of the last good one.
+        grad = jnp.where(self._is_finite, grad, flatten(state.grad, self.dtype))
+        self.origin = Trial(jnp.zeros_like(value), value, -jnp.abs(slope), grad)
 
         value_dtype = jax.eval_shape(self.loss, self.params).dtype
         epsilon = max(float(jnp.finfo(dtype).eps) for dtype in (value_dtype, self.dtype))
-        self._rounding = (
-            min(max(_LEAST_BLUR, direction.size), _MOST_BLUR) * epsilon * jnp.abs(value)
-        )
-        self._allowed = min(max(_FEWEST_BLURRED, 8 * direction.size), _MOST_BLURRED)
-        self.blur = jnp.where(state.blurred_steps < self._allowed, self._rounding, -1)
+        epsilons = min(max(_LEAST_EPSILONS, direction.size), _MOST_EPSILONS)
+        self._rounding = epsilons * epsilon * jnp.abs(value)
+        self._allowed = min(max(_FEWEST_BY_SLOPES, 8 * direction.size), _MOST_BY_SLOPES)
+        # Negative once slopes have judged all the steps that they may.
+        self.rounding_error = jnp.where(state.blurred_steps < self._allowed, self._rounding, -1)
 
     def at(self, step_size: jax.Array) -> Trial:
         """One evaluation. Where anything is not finite, the value is infinite."""
-        moved = optax.apply_updates(self.params, self._updates(step_size))
-        value, grad = value_and_grad(self.loss, moved)
+        moved = stepped(self._weights, step_size * self.direction, self.params)
+        value, grad = value_and_grad(self.loss, unflatten(moved, self.params))
         value, grad = value.astype(self.dtype), flatten(grad, self.dtype)
         slope = dot(grad, self.direction)
-        return Trial(step_size, jnp.where(all_finite((value, slope)), value, jnp.inf), slope, grad)
+        is_finite = all_finite((value, slope, moved))
+        return Trial(step_size, jnp.where(is_finite, value, jnp.inf), slope, grad)
 
-    def is_blurred(self, trial: Trial) -> jax.Array:
-        return jnp.abs(trial.value - self.origin.value) <= self.blur
+    def is_within_rounding(self, trial: Trial) -> jax.Array:
+        return jnp.abs(trial.value - self.origin.value) <= self.rounding_error
 
     def decrease(self, trial: Trial) -> jax.Array:
         """How far the loss has fallen: by the trapezoid rule where values cannot tell."""
         by_slopes = -trial.step_size * (self.origin.slope + trial.slope) / 2
-        return jnp.where(self.is_blurred(trial), by_slopes, self.origin.value - trial.value)
+        return jnp.where(self.is_within_rounding(trial), by_slopes, self.origin.value - trial.value)
 
-    def take(self, best: Trial, evaluations: jax.Array) -> tuple[PyTree, LineSearchState]:
-        """The updates that lead to `best`, which is the origin if the search failed."""
-        updates, old = self._updates(best.step_size), self._state
-        moved = flatten(optax.apply_updates(self.params, updates))
-        accepted = (best.step_size > 0) & all_finite(moved) & jnp.any(moved != flatten(self.params))
-        best = optax.tree.where(accepted, best, self.origin)
-        earned = jnp.nan_to_num((self.origin.value - best.value) / (2 * self._rounding))
-        # Noise far above the blur makes each search shrink until nothing changes, at great cost.
-        cost = jnp.clip(evaluations - _SHORT_SEARCH, 1, self._allowed // _FEWEST_BLURRED)
-        spent = old.blurred_steps + cost * (accepted & self.is_blurred(best))
-        is_finite = all_finite((best.value, best.grad))
-        return jax.tree.map(lambda leaf: jnp.where(accepted, leaf, 0), updates), LineSearchState(
-            value=jnp.where(is_finite, best.value, old.value),
-            grad=optax.tree.where(is_finite, unflatten(best.grad, self.params), old.grad),
-            step_size=self._sign * best.step_size,
+    def take(self, best: Trial, evaluations: jax.Array) -> tuple[jax.Array, LineSearchState]:
+        """The step that leads to `best`, which is the origin if the search failed."""
+        old, step = self._state, best.step_size * self.direction
+        accepted = jnp.any(stepped(self._weights, step, self.params) != self._weights)
+        accepted &= best.step_size > 0
+        value = jnp.where(accepted, best.value, self.origin.value)
+        earned = jnp.nan_to_num((self.origin.value - value) / (2 * self._rounding))
+        # Noise far above the rounding error makes each search shrink until nothing changes.
+        cost = jnp.clip(evaluations - _SHORT_SEARCH, 1, self._allowed // _FEWEST_BY_SLOPES)
+        spent = old.blurred_steps + cost * (accepted & self.is_within_rounding(best))
+        spent -= jnp.clip(earned, 0, _MOST_BY_SLOPES).astype(jnp.int32)
+        decrease = jnp.where(accepted, self.decrease(best), 0)
+        return jnp.where(accepted, step, 0), LineSearchState(
+            value=jnp.where(self._is_finite, value, old.value),
+            grad=unflatten(best.grad, self.params),
+            step_size=jnp.where(accepted, self._sign * best.step_size, 0),
             accepted=accepted,
             evaluations=evaluations + self._own_evaluations,
-            decrease=jnp.select([accepted, ~is_finite], [self.decrease(best), old.decrease]),
-            blurred_steps=jnp.maximum(
-                0, spent - jnp.clip(earned, 0, _MOST_BLURRED).astype(jnp.int32)
-            ),
+            decrease=jnp.where(self._is_finite, decrease, old.decrease),
+            blurred_steps=jnp.maximum(0, spent),
         )
-
-    def _updates(self, step_size: jax.Array) -> PyTree:
-        return unflatten(step_size * self.direction, self.params)
-
-
-def last_search(state: PyTree) -> Any:
-    """The state of a chain's last link: ours or Optax's line search, if the chain ends in one."""
-    while type(state) is tuple and state:
-        state = state[-1]
-    return getattr(state, "search", state)

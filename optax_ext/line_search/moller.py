@@ -9,8 +9,15 @@ import optax
 
 from optax_ext.checks import PyTree, Scalar, check_positive
 from optax_ext.curvature.derivatives import hessian_product
-from optax_ext.line_search.line import Line, LineSearchState, Trial, first_step_size, initial_state
-from optax_ext.link import Inputs, Link
+from optax_ext.line_search.line import (
+    Line,
+    LineSearchState,
+    Search,
+    Trial,
+    first_step_size,
+    initial_state,
+)
+from optax_ext.link import Inputs
 from optax_ext.vectors import divide, dot, norm
 
 _MAX_EVALUATIONS = 40
@@ -38,7 +45,7 @@ def scale_by_moller_step(initial_damping: Scalar = 1e-4) -> optax.GradientTransf
     return _Moller(initial_damping).transformation()
 
 
-class _Search(NamedTuple):
+class _Attempt(NamedTuple):
     best: Trial
     damping: jax.Array
     evaluations: jax.Array
@@ -46,35 +53,42 @@ class _Search(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Moller(Link):
+class _Moller(Search):
     initial_damping: Scalar
 
     def start(self, params: PyTree) -> MollerState:
         search = initial_state(params)
         return MollerState(jnp.zeros_like(search.value), search)
 
-    def apply(self, inputs: Inputs, state: MollerState) -> tuple[PyTree, MollerState]:
+    def with_one_more_evaluation(self, state: MollerState) -> MollerState:
+        return state._replace(search=super().with_one_more_evaluation(state.search))
+
+    def evaluation(self, state: MollerState, params: PyTree) -> tuple[jax.Array, PyTree] | None:
+        return super().evaluation(state.search, params)
+
+    def along(
+        self, inputs: Inputs, direction: jax.Array, state: MollerState
+    ) -> tuple[jax.Array, MollerState]:
         # Along the unit direction no inner product is squared, which would overflow.
-        line = Line(inputs, state.search)
+        line = Line(inputs, direction, state.search)
         length = norm(line.direction)
         unit, fall = divide(line.direction, length), divide(-line.origin.slope, length)
         curvature = dot(unit, hessian_product(line.loss, line.params)(unit))
         curvature = jnp.where(jnp.isfinite(curvature), curvature, 0)
 
-        def attempt(search: _Search) -> _Search:
+        def attempt(search: _Attempt) -> _Attempt:
             damped = curvature + search.damping
             distance = fall / damped
             trial = line.at(distance / length)
             agreement = jnp.nan_to_num(line.decrease(trial) / (distance * fall / 2), nan=-1)
             raised = search.damping + damped * jnp.minimum(1 - agreement, 100)
-            damping = jnp.select(
-                [agreement >= 0.75, agreement < 0.25], [search.damping / 4, raised], search.damping
-            )
-            return _Search(
+            damping = jnp.where(agreement < 0.25, raised, search.damping)
+            damping = jnp.where(agreement >= 0.75, search.damping / 4, damping)
+            return _Attempt(
                 optax.tree.where(agreement > 0, trial, line.origin), damping, search.evaluations + 1
             )
 
-        def goes_on(search: _Search) -> jax.Array:
+        def goes_on(search: _Attempt) -> jax.Array:
             has_budget = line.is_searchable & (search.evaluations < _MAX_EVALUATIONS)
             return has_budget & (search.best.step_size == 0)
 
@@ -82,7 +96,7 @@ class _Moller(Link):
         first = jnp.where(curvature != 0, self.initial_damping * jnp.abs(curvature), if_flat)
         damping = jnp.where(state.damping > 0, state.damping, first.astype(line.dtype))
         damping = jnp.where(curvature + damping > 0, damping, -2 * curvature)
-        search = jax.lax.while_loop(goes_on, attempt, _Search(line.origin, damping, jnp.int32(0)))
+        search = jax.lax.while_loop(goes_on, attempt, _Attempt(line.origin, damping, jnp.int32(0)))
 
         updates, record = line.take(search.best, search.evaluations)
         damping = jnp.where(record.accepted & jnp.isfinite(search.damping), search.damping, 0)

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import PyTree, Scalar, check_non_negative, check_range, checked_count
-from optax_ext.line_search.line import Line, LineSearchState, Trial, first_step_size, initial_state
-from optax_ext.link import Inputs, Link
+from optax_ext.checks import Scalar, check_non_negative, check_range, checked_count
+from optax_ext.line_search.line import Line, LineSearchState, Search, Trial, first_step_size
+from optax_ext.link import Inputs
+from optax_ext.vectors import largest
 
 _MAX_GROWTH = 10
-_NOISE = 64  # A loss whose terms cancel can be off by this many times the blur.
+_NOISE = 64  # A loss whose terms cancel can be off by this many times its rounding error.
 
 
 def scale_by_wolfe_linesearch(
@@ -65,8 +66,12 @@ class _End(NamedTuple):
     value: jax.Array
     slope: jax.Array
 
+    @staticmethod
+    def of(trial: Trial) -> "_End":
+        return _End(trial.step_size, trial.value, trial.slope)
 
-class _Search(NamedTuple):
+
+class _Bracket(NamedTuple):
     """A minimum lies between `best` and `other`, or beyond `best` while `other` is at infinity."""
 
     best: Trial
@@ -78,23 +83,22 @@ class _Search(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Wolfe(Link):
+class _Wolfe(Search):
     slope_rtol: Scalar
     curv_rtol: Scalar
     min_first_step: Scalar
     max_first_step: Scalar
     max_evaluations: int
 
-    def start(self, params: PyTree) -> LineSearchState:
-        return initial_state(params)
-
-    def apply(self, inputs: Inputs, state: LineSearchState) -> tuple[PyTree, LineSearchState]:
-        line = Line(inputs, state)
+    def along(
+        self, inputs: Inputs, direction: jax.Array, state: LineSearchState
+    ) -> tuple[jax.Array, LineSearchState]:
+        line = Line(inputs, direction, state)
         origin, infinity = line.origin, jnp.full((), jnp.inf, line.dtype)
         search = jax.lax.while_loop(
             lambda search: ~search.is_done & (search.evaluations < self.max_evaluations),
             lambda search: self._narrow(line, search),
-            _Search(
+            _Bracket(
                 best=origin,
                 other=_End(infinity, infinity, infinity),
                 step_size=self._first_trial(line, state),
@@ -114,35 +118,35 @@ class _Wolfe(Link):
         )
         return jnp.clip(guess, self.min_first_step, self.max_first_step).astype(line.dtype)
 
-    def _narrow(self, line: Line, search: _Search) -> _Search:
+    def _narrow(self, line: Line, search: _Bracket) -> _Bracket:
         best, origin, trial = search.best, line.origin, line.at(search.step_size)
         wanted = -jnp.asarray(self.slope_rtol, line.dtype) * trial.step_size * origin.slope
         decrease = line.decrease(trial)
         is_better = (
             (decrease >= wanted)
             & (decrease > 0)
-            & (trial.value <= best.value + jnp.maximum(line.blur, 0))
+            & (trial.value <= best.value + jnp.maximum(line.rounding_error, 0))
         )
         is_flat = jnp.abs(trial.slope) <= -self.curv_rtol * origin.slope
-        has_turned = trial.slope * jnp.sign(trial.step_size - best.step_size) > 0
+        has_passed_minimum = trial.slope * jnp.sign(trial.step_size - best.step_size) > 0
 
-        before, tried = _End(*best[:3]), _End(*trial[:3])
+        before, tried = _End.of(best), _End.of(trial)
         other = optax.tree.where(
-            is_better, optax.tree.where(has_turned, before, search.other), tried
+            is_better, optax.tree.where(has_passed_minimum, before, search.other), tried
         )
         # A value that rounding may have raised closes no bracket while the slope still falls.
-        may_be_noise = jnp.abs(trial.value - origin.value) <= _NOISE * line.blur
+        may_be_noise = jnp.abs(trial.value - origin.value) <= _NOISE * line.rounding_error
         goes_further = may_be_noise & (trial.slope < 0) & jnp.isinf(search.other.step_size)
         other = optax.tree.where(goes_further, search.other, other)
         best = optax.tree.where(is_better, trial, best)
         step_size = jnp.where(
             jnp.isinf(other.step_size),
             _extrapolate(before, tried),
-            _interpolate(_End(*best[:3]), other, line.is_blurred(trial)),
+            _interpolate(_End.of(best), other, line.is_within_rounding(trial)),
         )
         has_no_room = (step_size == best.step_size) | (step_size == other.step_size)
         is_done = (is_better & is_flat) | has_no_room
-        return _Search(best, other, step_size, is_done, search.evaluations + 1)
+        return _Bracket(best, other, step_size, is_done, search.evaluations + 1)
 
 
 def _extrapolate(near: _End, far: _End) -> jax.Array:
@@ -151,19 +155,19 @@ def _extrapolate(near: _End, far: _End) -> jax.Array:
     return near.step_size + jnp.clip(growth, 1.1, _MAX_GROWTH) * (far.step_size - near.step_size)
 
 
-def _interpolate(best: _End, other: _End, is_blurred: jax.Array) -> jax.Array:
+def _interpolate(best: _End, other: _End, is_within_rounding: jax.Array) -> jax.Array:
     """The minimum of the cubic through both ends, kept away from them."""
     width = other.step_size - best.step_size
     # The cubic on [0, 1], scaled so that no square overflows.
-    terms = jnp.stack([other.value - best.value, width * best.slope, width * other.slope])
-    rise, start, end = terms / jnp.max(jnp.abs(terms))
+    terms = other.value - best.value, width * best.slope, width * other.slope
+    rise, start, end = (term / largest(terms) for term in terms)
     square, cube = 3 * rise - 2 * start - end, start + end - 2 * rise
     root = jnp.sqrt(square**2 - 3 * cube * start)
     share = jnp.where(square > 0, -start / (square + root), (root - square) / (3 * cube))
     # After a steep rise the cubic comes back too slowly, and the parabola too fast.
     parabola = -start / (2 * (rise - start))
     share = jnp.where((rise > 0) & (parabola < share), (share + parabola) / 2, share)
-    share = jnp.where(is_blurred, _slope_root(best, other), share)
+    share = jnp.where(is_within_rounding, _slope_root(best, other), share)
     fallback = jnp.where(jnp.isfinite(other.value), 0.5, 0.1)
     return best.step_size + width * jnp.where(share > 0, jnp.clip(share, 0.02, 0.9), fallback)
 

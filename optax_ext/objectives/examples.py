@@ -1,18 +1,91 @@
-"""Going through the examples of a batch in bounded memory, each on the device that holds it."""
+"""Going through the examples of a batch: fast, in bounded memory, and where each is held."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.extend.core import primitives
 
-from optax_ext.checks import PyTree
-from optax_ext.objectives.narrow import map_narrow
-from optax_ext.sharding import count_devices, on_each_device, replicated, spread
+from optax_ext.checks import PyTree, Scalar
+from optax_ext.jaxprs import bind, interpret, jit_body
+from optax_ext.sharding import count_devices, on_each_device, replicated, spread, traced_type
 
 # Larger batches go through the model in chunks of this size, and are recomputed on the way back,
 # so that no derivative holds the activations of all examples.
 _EXAMPLES_AT_ONCE = 32_768
+
+# A layer of up to this width is narrow, in a batch of at least so many examples.
+_MAX_WIDTH, _MIN_EXAMPLES = 31, 256
+# Their rules for `vmap` move the examples to the front, unless all operands have one shape.
+_BROADCASTING = {
+    getattr(primitives, f"{name}_p") for name in ("add", "sub", "mul", "div", "max", "min")
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """Adds `weight` times the mean of its squared residuals to the loss.
+
+    A function without data counts as one example, with `examples=None`.
+    """
+
+    example_residuals: Callable[[PyTree, PyTree], jax.Array]
+    examples: PyTree
+    count: int
+    weight: Scalar
+
+    def residuals(self, params: PyTree) -> jax.Array:
+        """The unweighted residuals, with one row per example."""
+        of_example = functools.partial(self.example_residuals, params)
+        return map_examples(of_example, self.examples, self.count)
+
+    def mean_square(self, params: PyTree) -> jax.Array:
+        return jnp.mean(jnp.square(self.residuals(params)))
+
+    def scale(self, width: int, dtype: Any) -> jax.Array:
+        """The factor that makes the term a plain sum of squares, at `width` per example."""
+        return jnp.sqrt(jnp.asarray(self.weight / float(self.count * width), dtype))
+
+    @property
+    def first_example(self) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[0], self.examples)
+
+    def width(self, params: PyTree) -> int:
+        """The number of residuals per example."""
+        return jax.eval_shape(self.example_residuals, params, example_type(self.examples)).size
+
+
+def example_type(batch: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: traced_type(leaf, np.shape(leaf)[1:]), batch)
+
+
+def count_examples(batch: PyTree, name: str = "batch") -> int:
+    """The length of the leading axis, which all leaves must share."""
+    lengths = {}
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        label = name + jax.tree_util.keystr(path)
+        if np.ndim(leaf) == 0:
+            raise ValueError(
+                f"`{label}` has no leading axis of examples. Make it an array with one row per "
+                "example, or pass it in `context` if it is the same for all."
+            )
+        lengths[label] = np.shape(leaf)[0]
+
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"`{label}` has {length}" for label, length in lengths.items())
+        raise ValueError(
+            f"Every leaf of `{name}` needs one row per example, but {found}. Give them the same "
+            "length, or use a dict of terms for sets of different sizes."
+        )
+    if not any(lengths.values()):
+        raise ValueError(f"`{name}` is empty. Pass at least one example.")
+    return max(lengths.values())
 
 
 def map_examples(function: Callable[[PyTree], PyTree], examples: PyTree, count: int) -> PyTree:
@@ -21,7 +94,7 @@ def map_examples(function: Callable[[PyTree], PyTree], examples: PyTree, count: 
     if count > _EXAMPLES_AT_ONCE * devices:
         return map_in_chunks(jax.checkpoint(function), examples, count, _EXAMPLES_AT_ONCE)
     if devices == 1:
-        return map_narrow(function, examples, count)
+        return _map_narrow(function, examples, count)
     return spread(jax.vmap(function)(spread(examples)))
 
 
@@ -88,3 +161,64 @@ def _sum(
 
     zeros = jax.tree.map(jnp.zeros_like, of_chunk.eval_shape(jnp.int32(0)))
     return jax.lax.scan(add, zeros, jnp.arange(chunks, dtype=jnp.int32))[0]
+
+
+class _Value(NamedTuple):
+    array: Any
+    axis: int | None = None  # That of the examples, if it depends on them.
+
+
+def _map_narrow(function: Callable[[PyTree], PyTree], examples: PyTree, count: int) -> PyTree:
+    """`jax.vmap(function)(examples)`, but for a narrow network with the examples on the last axis.
+
+    `vmap` puts them first. A layer of a few units then makes rows too short for a CPU's vector
+    instructions, and a gradient takes up to twice as long.
+    """
+    if count >= _MIN_EXAMPLES:
+        traced, kinds = jax.make_jaxpr(function, return_shape=True)(example_type(examples))
+        if _is_narrow(traced.jaxpr):
+            inputs = [_Value(jnp.moveaxis(x, 0, -1), -1) for x in jax.tree.leaves(examples)]
+            values = interpret(traced, inputs, functools.partial(_apply, count), _Value, jit_body)
+            outputs = zip(values, jax.tree.leaves(kinds), strict=True)
+            results = [jnp.moveaxis(_for_each(x, kind.shape, count), -1, 0) for x, kind in outputs]
+            return jax.tree.unflatten(jax.tree.structure(kinds), results)
+    return jax.vmap(function, axis_size=count)(examples)
+
+
+def _is_narrow(jaxpr: core.Jaxpr) -> bool:
+    """Whether it has dense layers, and each gives a short vector."""
+    if any(eqn.effects for eqn in _equations(jaxpr)):  # A mutable array cannot be transposed.
+        return False
+    layers = (eqn for eqn in _equations(jaxpr) if eqn.primitive is primitives.dot_general_p)
+    shapes = list(map(_shape, layers))
+    return bool(shapes) and all(len(s) <= 1 and math.prod(s) <= _MAX_WIDTH for s in shapes)
+
+
+def _shape(eqn: Any) -> tuple[int, ...]:
+    return eqn.outvars[0].aval.shape
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        is_call = eqn.primitive is primitives.jit_p
+        yield from _equations(eqn.params["jaxpr"].jaxpr) if is_call else [eqn]
+
+
+def _apply(count: int, eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+    if all(operand.axis is None for operand in operands):
+        return list(map(_Value, bind(eqn, [operand.array for operand in operands])))
+    changed = {}
+    if eqn.primitive in _BROADCASTING:
+        operands = [_Value(_for_each(x, _shape(eqn), count), -1) for x in operands]
+    elif eqn.primitive is primitives.dot_general_p and operands[1].axis is None:
+        # The second operand's axes come last. A vector is the same in either order.
+        changed["dimension_numbers"] = tuple(x[::-1] for x in eqn.params["dimension_numbers"])
+        operands = operands[::-1]
+    arrays, axes = zip(*operands, strict=True)
+    batched = jax.vmap(lambda *arrays: bind(eqn, arrays, **changed), axes, -1)
+    return [_Value(x, -1) for x in batched(*arrays)]
+
+
+def _for_each(value: _Value, shape: tuple[int, ...], count: int) -> jax.Array:
+    array = jnp.expand_dims(value.array, -1) if value.axis is None else value.array
+    return jnp.broadcast_to(array, (*shape, count))

@@ -1,20 +1,18 @@
 """The least-squares objective."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree, Scalar, check_non_negative
-from optax_ext.objectives.calling import checked_function, count_examples
-from optax_ext.objectives.structured import Structured, checked_l2
-from optax_ext.objectives.term import Term, flat_residuals
-from optax_ext.protocol import as_pytree
-from optax_ext.sharding import with_automatic_axes
+from optax_ext.compiling import as_pytree, compiled, traced
+from optax_ext.objectives.examples import Term, count_examples, example_type
+from optax_ext.objectives.objective import Structured, call, checked_l2, user_function
+from optax_ext.sharding import tracing_for, with_automatic_axes
+from optax_ext.vectors import flatten
 
 ResidualFn = Callable[..., PyTree]
 Weights = Mapping[str, Scalar]
@@ -25,37 +23,52 @@ Weights = Mapping[str, Scalar]
 class LeastSquares(Structured):
     """A loss that also knows its residuals. Build it with `least_squares`."""
 
-    functions: Partial | dict[str, Partial]
-    weights: Weights | Partial
+    functions: ResidualFn | dict[str, ResidualFn]
+    weights: Weights | Callable[[PyTree], Weights]
     l2: Scalar | None
 
-    @jax.jit
-    @with_automatic_axes
     def terms(
         self, params: PyTree, batch: PyTree = None, context: PyTree = None
     ) -> dict[str, jax.Array]:
         """The mean squared residual of each term, before its weight and without `l2`."""
-        return {key: term.mean_square(params) for key, term in self.bind(batch, context).items()}
+        with tracing_for((self, params, batch, context)):
+            loss = self.traced(params, [batch], context)
+        return _mean_squares(loss, params, batch, context)
+
+    def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "LeastSquares":
+        parts = [self._parts(batch) for batch in batches]
+        functions = {
+            key: traced(function, *((params, example_type(p[key][1]), context) for p in parts))
+            for key, (function, _, _) in parts[0].items()
+        }
+        return LeastSquares(
+            functions if isinstance(self.functions, dict) else functions["residuals"],
+            traced(self.weights, (context,)) if callable(self.weights) else self.weights,
+            self.l2,
+        )
 
     def bind(self, batch: PyTree = None, context: PyTree = None) -> dict[str, Term]:
         """Pairs each function with its examples and its weight."""
-        if not isinstance(self.functions, dict):
-            term = _term(self.functions, "The residual function", batch, "batch", context, 1.0)
-            return {"residuals": term}
-
-        batch = {} if batch is None else batch
+        parts = self._parts(batch)
         weights = self.weights(context) if callable(self.weights) else self.weights
-        _check_keys("batch", batch, self.functions)
-        _check_weights(weights, self.functions)
+        _check_weights(weights, parts)
         return {
-            key: _term(
-                function,
-                f"The function of term {key!r}",
-                batch.get(key),
-                f"batch[{key!r}]",
-                context,
-                weights.get(key, 1.0),
-            )
+            key: Term(_with_context(function, context), examples, count, weights.get(key, 1.0))
+            for key, (function, examples, count) in parts.items()
+        }
+
+    def _parts(self, batch: PyTree) -> dict[str, tuple[ResidualFn, PyTree, int]]:
+        """Each term's function, its examples and their number."""
+
+        def counted(examples: PyTree, name: str) -> tuple[PyTree, int]:
+            return examples, 1 if examples is None else count_examples(examples, name)
+
+        if not isinstance(self.functions, dict):
+            return {"residuals": (self.functions, *counted(batch, "batch"))}
+        batch = {} if batch is None else batch
+        _check_keys("batch", batch, self.functions)
+        return {
+            key: (function, *counted(batch.get(key), f"batch[{key!r}]"))
             for key, function in self.functions.items()
         }
 
@@ -102,12 +115,14 @@ def least_squares(
                 "`weights` weighs the terms of a dict of functions, but there is one function. "
                 "To weigh examples, put the factors in `batch` and multiply the residuals by them."
             )
-        return LeastSquares(checked_function("residual_fn", residual_fn), {}, penalty)
+        function = user_function(_flat_residuals, "The residual function", residual_fn)
+        return LeastSquares(function, {}, penalty)
 
     if not residual_fn:
         raise ValueError("`residual_fn` is an empty dict. Give at least one term.")
-    functions = {
-        key: checked_function(f"residual_fn[{key!r}]", f) for key, f in residual_fn.items()
+    functions: dict[str, ResidualFn] = {
+        key: user_function(_flat_residuals, f"The function of term {key!r}", function)
+        for key, function in residual_fn.items()
     }
     if callable(weights):
         return LeastSquares(functions, as_pytree(weights), penalty)
@@ -115,14 +130,36 @@ def least_squares(
     return LeastSquares(functions, dict(weights or {}), penalty)
 
 
-def _term(
-    function: Partial, name: str, batch: PyTree, batch_name: str, context: PyTree, weight: Scalar
-) -> Term:
-    count = 1 if batch is None else count_examples(batch, batch_name)
-    return Term(functools.partial(flat_residuals, function, name, context), batch, count, weight)
+@compiled
+@with_automatic_axes
+def _mean_squares(
+    loss: LeastSquares, params: PyTree, batch: PyTree, context: PyTree
+) -> dict[str, jax.Array]:
+    return {key: term.mean_square(params) for key, term in loss.bind(batch, context).items()}
 
 
-def _check_keys(name: str, given: Any, functions: Mapping[str, Partial]) -> None:
+def _with_context(function: ResidualFn, context: PyTree) -> ResidualFn:
+    return lambda params, example: function(params, example, context)
+
+
+def _flat_residuals(
+    name: str, function: ResidualFn, params: PyTree, example: PyTree, context: PyTree
+) -> jax.Array:
+    """The residuals of one example as a vector, in at least float32."""
+    # Accelerators round float32 products to 8 or 11 bits by default, which would hide the small
+    # decreases that accurate fits are made of.
+    with jax.default_matmul_precision("highest"):
+        leaves = [
+            jnp.asarray(x) for x in jax.tree.leaves(call(name, function, params, example, context))
+        ]
+    if sum(leaf.size for leaf in leaves) == 0:
+        raise ValueError(f"{name} returned no residuals. Return prediction minus target.")
+    if any(map(jnp.iscomplexobj, leaves)):
+        raise TypeError(f"{name} returned complex residuals. Return `(r.real, r.imag)` instead.")
+    return flatten(leaves)
+
+
+def _check_keys(name: str, given: Any, functions: Mapping[str, Any]) -> None:
     if not isinstance(given, Mapping) or not set(given) <= set(functions):
         found = (
             f"has {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
@@ -132,7 +169,7 @@ def _check_keys(name: str, given: Any, functions: Mapping[str, Partial]) -> None
         )
 
 
-def _check_weights(weights: Any, functions: Mapping[str, Partial]) -> None:
+def _check_weights(weights: Any, functions: Mapping[str, Any]) -> None:
     _check_keys("weights", weights, functions)
     for key, weight in weights.items():
         check_non_negative(f"weights[{key!r}]", weight)

@@ -2,18 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree, Scalar
-from optax_ext.objectives.calling import call, checked_function, count_examples
-from optax_ext.objectives.examples import map_examples
-from optax_ext.objectives.structured import Structured, checked_l2
-from optax_ext.objectives.term import Term
+from optax_ext.compiling import Traced, traced
+from optax_ext.objectives.examples import Term, count_examples, example_type, map_examples
+from optax_ext.objectives.objective import Structured, call, checked_l2, user_function
 from optax_ext.vectors import flatten, unflatten, working_dtype
 
 
@@ -22,26 +21,33 @@ from optax_ext.vectors import flatten, unflatten, working_dtype
 class Supervised(Structured):
     """A loss that also knows the model's outputs. Build it with `supervised`."""
 
-    apply_fn: Partial
-    loss_fn: Partial
+    apply_fn: Callable[[PyTree, PyTree, PyTree], PyTree]
+    loss_fn: Callable[[PyTree, PyTree], jax.Array]
     l2: Scalar | None
+
+    def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "Supervised":
+        examples = [example_type(batch) for batch in batches if _count(batch)]
+        apply_fn = traced(self.apply_fn, *((params, x, context) for x, _ in examples))
+        calls = [(apply_fn.result_types(params, x, context), y) for x, y in examples]
+        return Supervised(apply_fn, _stabilised(traced(self.loss_fn, *calls), calls), self.l2)
 
     def fit(self, params: PyTree, batch: PyTree, context: PyTree) -> jax.Array:
         return jnp.mean(self.example_losses(params, batch, context))
 
     def example_losses(self, params: PyTree, batch: PyTree, context: PyTree) -> jax.Array:
         def of_example(example: PyTree) -> jax.Array:
-            return self._loss(self._outputs(context, params, example[0]), example[1])
+            return self.loss_fn(self.apply_fn(params, example[0], context), example[1])
 
         return map_examples(of_example, batch, _count(batch))
 
     def squares_at(self, params: PyTree, batch: PyTree, context: PyTree) -> list[Term]:
-        outputs_of = functools.partial(self._outputs, context)
+        def outputs_of(params: PyTree, inputs: PyTree) -> PyTree:
+            return self.apply_fn(params, inputs, context)
 
         def expansion(example: PyTree) -> PyTree:
             outputs = outputs_of(params, example[0])
             square = _completed_square(
-                lambda z: self._loss(unflatten(z, outputs), example[1]), flatten(outputs)
+                lambda z: self.loss_fn(unflatten(z, outputs), example[1]), flatten(outputs)
             )
             return example[0], flatten(outputs), *square
 
@@ -52,17 +58,6 @@ class Supervised(Structured):
         count = _count(batch)
         examples = map_examples(expansion, batch, count)
         return [Term(residuals, examples, count, weight=examples[1].shape[1])]
-
-    # Compiled so that the user's Python runs once, however many derivatives are taken of it.
-    @jax.jit
-    def _outputs(self, context: PyTree, params: PyTree, inputs: PyTree) -> PyTree:
-        with jax.default_matmul_precision("highest"):
-            outputs = call(self.apply_fn, "`apply_fn`", params, inputs, context)
-        return optax.tree.cast(outputs, working_dtype(outputs))
-
-    @jax.jit
-    def _loss(self, outputs: PyTree, target: PyTree) -> jax.Array:
-        return jnp.mean(flatten(self.loss_fn(outputs, target)))
 
 
 def supervised(
@@ -91,10 +86,42 @@ def supervised(
     References:
         Schraudolph, Fast curvature matrix-vector products for second-order gradient descent, 2002.
     """
-    if loss_fn is optax.softmax_cross_entropy_with_integer_labels:
-        loss_fn = _centred_cross_entropy
-    functions = checked_function("apply_fn", apply_fn), checked_function("loss_fn", loss_fn)
-    return Supervised(*functions, checked_l2(l2))
+    return Supervised(
+        user_function(_outputs, "`apply_fn`", apply_fn),
+        user_function(_mean_loss, "`loss_fn`", loss_fn),
+        checked_l2(l2),
+    )
+
+
+def _outputs(
+    name: str, apply_fn: Callable[..., PyTree], params: PyTree, inputs: PyTree, context: PyTree
+) -> PyTree:
+    with jax.default_matmul_precision("highest"):
+        outputs = call(name, apply_fn, params, inputs, context)
+    return optax.tree.cast(outputs, working_dtype(outputs))
+
+
+def _mean_loss(_: str, loss_fn: Callable[..., PyTree], outputs: PyTree, y: PyTree) -> jax.Array:
+    return jnp.mean(flatten(loss_fn(outputs, y)))
+
+
+def _stabilised(loss_fn: Traced, calls: Sequence[tuple[PyTree, PyTree]]) -> Traced:
+    """The centred cross-entropy, for a loss that computes just what Optax's does."""
+    if all(isinstance(x, jax.core.ShapedArray) for call in calls for x in call):
+        plain, centred = _cross_entropies(tuple(calls), jax.enable_x64.value)
+        return centred if plain is not None and loss_fn.traces == plain.traces else loss_fn
+    return loss_fn
+
+
+@functools.lru_cache
+def _cross_entropies(calls: tuple[tuple[Any, Any], ...], _x64: bool) -> tuple[Any, Any]:
+    if not all(z.ndim and z.shape[:-1] == y.shape and y.dtype.kind in "iu" for z, y in calls):
+        return None, None
+    plain, centred = (
+        traced(user_function(_mean_loss, "", loss_fn), *calls)
+        for loss_fn in (optax.softmax_cross_entropy_with_integer_labels, _centred_cross_entropy)
+    )
+    return plain, centred
 
 
 def _centred_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:

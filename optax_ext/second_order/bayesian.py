@@ -9,15 +9,15 @@ import optax
 
 from optax_ext.checks import PyTree, Scalar, check_positive
 from optax_ext.curvature.model import Model
-from optax_ext.curvature.solver import CG_STEPS, Jacobian, checked_solver
-from optax_ext.link import Inputs
-from optax_ext.objectives.bound import BoundLoss
+from optax_ext.curvature.systems import CG_STEPS, Jacobian, checked_solver
+from optax_ext.link import Declaration, Inputs, declaration
 from optax_ext.objectives.least_squares import LeastSquares
 from optax_ext.second_order.levenberg_marquardt import (
     LevenbergMarquardt,
     LevenbergMarquardtState,
+    damped_problem,
 )
-from optax_ext.vectors import all_finite, divide, dot, flatten, unflatten
+from optax_ext.vectors import all_finite, divide, dot, unflatten
 
 # The evidence is that of the linearised network. The real one also bends its features to the noise,
 # and under the textbook penalty it drifts into overfitting.
@@ -35,6 +35,11 @@ class BayesianState(NamedTuple):
     noise_std: jax.Array  # Of one residual.
     effective_weights: jax.Array  # How many the data decide.
     search: LevenbergMarquardtState
+
+
+@declaration.register
+def _(state: BayesianState) -> Declaration:
+    return declaration(state.search)._replace(l2=state.l2)
 
 
 def bayesian_levenberg_marquardt(
@@ -82,28 +87,25 @@ class _Bayesian(LevenbergMarquardt):
         search = super().start(params)
         return BayesianState._make((*(jnp.zeros_like(search.damping) for _ in range(3)), search))
 
-    def bind(self, value_fn: Any, keywords: dict[str, Any]) -> BoundLoss:
-        loss = super().bind(value_fn, keywords)
-        if not isinstance(loss.function, LeastSquares):
+    def check(self, loss: Any) -> None:
+        super().check(loss)
+        if not isinstance(loss, LeastSquares):
             raise TypeError(
                 "Bayesian Levenberg-Marquardt estimates the noise in residuals, so it needs "
                 "`ox.least_squares`. For `ox.supervised`, use `ox.levenberg_marquardt()` with `l2`."
             )
-        return loss
 
     @jax.default_matmul_precision("highest")
     def apply(self, inputs: Inputs, state: Any) -> tuple[PyTree, BayesianState]:
-        floor = 0.0 if inputs.loss.function.l2 is None else inputs.loss.function.l2
+        floor = 0.0 if inputs.loss.objective.l2 is None else inputs.loss.objective.l2
         l2 = jnp.maximum(state.l2, floor).astype(state.l2.dtype)
-        model = self.model(inputs, l2)
-        added = 2 * (l2 - floor) * model.free_weights
-        updates = flatten(inputs.updates, l2.dtype) + added.astype(l2.dtype)
-        rhs = model.right_hand_side(updates, inputs.is_gradient)
+        model, rhs = damped_problem(inputs, self.solver, l2, added_l2=l2 - floor)
         step, search = self.search(model, rhs, state.search.damping)
 
         first = _FIRST_SHARE * jnp.asarray(self.initial_damping, l2.dtype) * model.system.trace
         estimates = _estimates(model, step, jnp.where(l2 > 0, l2, first), state)
-        estimates = optax.tree.where(all_finite((estimates, rhs)), estimates, state[:3])
+        old = state.l2, state.noise_std, state.effective_weights
+        estimates = optax.tree.where(all_finite((estimates, rhs)), estimates, old)
         return unflatten(step, inputs.params), BayesianState._make((*estimates, search))
 
 

@@ -11,11 +11,12 @@ import optax
 from optax_ext.checks import PyTree, check_dense_size, checked_max_size
 from optax_ext.curvature.derivatives import balanced_hessian, hessian_product
 from optax_ext.second_order.direction import Direction, Move, headroom
-from optax_ext.second_order.inverse_hessian import InverseHessian
-from optax_ext.vectors import all_finite, dot, flatten, matmul
+from optax_ext.second_order.inverse_hessian import Correction, InverseHessian
+from optax_ext.vectors import all_finite, dot, flatten, largest
 
 _MOST_HEADROOM = 100
-_FEW_WEIGHTS, _SPREAD = 16, 50
+# Up to this many weights may be a formula's, each in its own units, if they spread this much in size.
+FORMULA_WEIGHTS, _SPREAD = 16, 50
 
 # From `b`, `h` and the number of weights, a member of the family gives `τ` and `φ`.
 Member = Callable[[jax.Array, jax.Array, int], tuple[jax.Array, jax.Array]]
@@ -66,6 +67,17 @@ def scale_by_ssbroyden(max_size: int | None = None) -> optax.GradientTransformat
     return _Broyden(False, _ssbroyden, checked_max_size(max_size)).transformation()
 
 
+def broyden_update(
+    s: jax.Array, hy: jax.Array, h: jax.Array, tau: jax.Array, phi: jax.Array
+) -> Correction:
+    """`H ← (H − Hy Hyᵀ / h + φ h v vᵀ) / τ + s sᵀ`, for `h = y·Hy` and a pair with `y·s = 1`.
+
+    With `τ = φ = 1` this is BFGS: `H ← (I − s yᵀ) H (I − y sᵀ) + s sᵀ`.
+    """
+    v = s - hy / h
+    return Correction(1 / tau, [-1 / (h * tau), phi * h / tau, jnp.ones_like(h)], [hy, v, s])
+
+
 def _bfgs(b: jax.Array, h: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     return jnp.ones_like(b), jnp.ones_like(b)
 
@@ -88,13 +100,17 @@ def _ssbroyden(b: jax.Array, h: jax.Array, size: int) -> tuple[jax.Array, jax.Ar
     return optax.tree.where(is_defined, (tau, (1 - theta) / sigma), _ssbfgs(b, h, size))
 
 
-def _own_units(move: Move) -> jax.Array:
-    """A diagonal `H` that follows each weight's units: by its curvature, for few weights."""
+def _first_diagonal(move: Move, is_relative: jax.Array) -> jax.Array:
+    """Ones, or a diagonal that follows each weight's units: by its curvature, for few weights."""
     loss, params = move.inputs.loss, move.inputs.params
-    if loss is None or move.s.size > _FEW_WEIGHTS:
-        return _relative_metric(flatten(params))
-    _, units = balanced_hessian(hessian_product(loss, params), move.s, columns_at_once=None)
-    return _relative_metric(units)
+    if loss is None or move.s.size > FORMULA_WEIGHTS:
+        return jnp.where(is_relative, _relative_metric(flatten(params)), 1)
+
+    def by_curvature() -> jax.Array:
+        _, units = balanced_hessian(hessian_product(loss, params), move.s, columns_at_once=None)
+        return _relative_metric(units)
+
+    return jax.lax.cond(is_relative, by_curvature, lambda: jnp.ones_like(move.s))
 
 
 def _relative_metric(weights: jax.Array) -> jax.Array:
@@ -121,48 +137,46 @@ class _Broyden(Direction):
     def empty_memory(self, params: PyTree) -> BroydenMemory:
         weights = flatten(params)
         check_dense_size(weights, self.max_size, instead="`ox.lbfgs()`")
-        sizes = jnp.abs(weights)
-        have_units = jnp.max(sizes) > _SPREAD * jnp.min(sizes, where=sizes > 0, initial=jnp.inf)
-        is_relative = have_units & (self.tuned_start and weights.size <= _FEW_WEIGHTS)
-        matrix = InverseHessian.identity(weights).reset(is_relative, _relative_metric(weights))
+        matrix, is_relative = InverseHessian.identity(weights), jnp.zeros((), bool)
+        if self.tuned_start and weights.size <= FORMULA_WEIGHTS:
+            sizes = jnp.abs(weights)
+            is_relative = sizes.max() > _SPREAD * sizes.min(where=sizes > 0, initial=jnp.inf)
+            matrix = matrix._replace(diagonal=jnp.where(is_relative, _relative_metric(weights), 1))
         return BroydenMemory(matrix, jnp.zeros((), bool), is_relative, jnp.ones((), weights.dtype))
 
     def direction(self, move: Move, memory: BroydenMemory) -> tuple[jax.Array, BroydenMemory]:
-        s, y, has_pair = move.unit_pair()
-        first_scale = (headroom(s.size, _MOST_HEADROOM) if self.tuned_start else 1) / dot(
-            y, memory.inverse_hessian.diagonal * y
-        )
-        first_scale = jnp.where(has_pair & ~memory.is_scaled, first_scale, 1)
-        matrix = memory.inverse_hessian.scaled(first_scale)
-        hy, direction = matrix.times(jnp.stack([y, move.updates]))
-
+        (s, y, has_pair), g = move.unit_pair(), move.updates
+        hy, hg = memory.inverse_hessian.times([y, g])
         h, along = dot(y, hy), dot(s, move.last_updates)
-        tau, phi = self.member(along / (first_scale * memory.last_energy) * along, h, s.size)
-        rows = jnp.stack([hy, s - hy / h, s])
-        weights = jnp.stack([-1 / (h * tau), phi * h / tau, jnp.ones_like(h)])
-        is_sound = (h > 0) & (tau > 0) & all_finite((rows, weights))
-        rows, weights = jnp.where(is_sound, rows, 0), jnp.where(is_sound, weights, 0)
-        growth = jnp.where(is_sound, 1 / tau, 1)
-        direction = growth * direction + matmul(weights * matmul(rows, move.updates), rows)
 
-        energy, is_idle = dot(direction, move.updates), jnp.all(move.updates == 0)
+        # The first pair gives `H` its scale.
+        most = headroom(s.size, _MOST_HEADROOM) if self.tuned_start else 1
+        scale = jnp.where(has_pair & ~memory.is_scaled, most / h, 1)
+        hy, h = scale * hy, scale * h
+        tau, phi = self.member(along / (scale * memory.last_energy) * along, h, s.size)
+        correction = broyden_update(s, hy, h, tau, phi)
+
+        is_sound = (h > 0) & (tau > 0) & all_finite((correction.weights, correction.rows))
+        correction = correction.or_nothing(is_sound)
+        correction = correction._replace(growth=scale * correction.growth)
+        direction = correction.times(g, hg)
+
+        energy, is_idle = dot(direction, g), largest(g) == 0
         is_uphill = ~is_idle & ~((energy > 0) & jnp.isfinite(energy))
         restarts = move.has_failed | is_uphill | (has_pair & ~is_sound)
         is_scaled = (memory.is_scaled | has_pair) & ~restarts
         # A failure may come from the weights' units, so each one switches to the other kind.
         is_relative = memory.is_relative ^ move.has_failed
+        matrix = memory.inverse_hessian.corrected(correction, is_kept=~restarts)
 
-        def restarted() -> tuple[jax.Array, jax.Array]:
-            metric = jax.lax.cond(
-                restarts & is_relative, lambda: _own_units(move), lambda: jnp.ones_like(s)
-            )
-            metric = jnp.where(restarts, metric, matrix.diagonal)
-            return metric, dot(move.updates, metric * move.updates)
+        def afresh() -> tuple[jax.Array, jax.Array, jax.Array]:
+            first = _first_diagonal(move, restarts & is_relative)
+            diagonal = jnp.where(restarts, first, matrix.diagonal)
+            return move.steepest(diagonal), diagonal, dot(g, diagonal * g)
 
-        metric, energy = jax.lax.cond(is_scaled, lambda: (matrix.diagonal, energy), restarted)
-        return move.or_afresh(direction, is_scaled, metric), BroydenMemory(
-            matrix.scaled(growth).plus(weights, rows).reset(restarts, metric),
-            is_scaled,
-            is_relative,
-            jnp.where(is_idle, memory.last_energy, jnp.nan_to_num(energy)),
+        direction, diagonal, energy = jax.lax.cond(
+            is_scaled, lambda: (direction, matrix.diagonal, energy), afresh
         )
+        energy = jnp.where(is_idle, memory.last_energy, jnp.nan_to_num(energy))
+        matrix = matrix._replace(diagonal=diagonal)
+        return direction, BroydenMemory(matrix, is_scaled, is_relative, energy)

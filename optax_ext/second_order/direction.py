@@ -1,15 +1,14 @@
 """What all directions share: the last step, frozen leaves, bad batches and restarts."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optax_ext.checks import PyTree
 from optax_ext.line_search.line import first_step_size
 from optax_ext.link import Inputs, Link
-from optax_ext.vectors import all_finite, dot, flatten, per_weight, unflatten
+from optax_ext.vectors import all_finite, dot, flatten, largest, per_weight, unflatten
 
 
 class DirectionState(NamedTuple):
@@ -23,7 +22,7 @@ class DirectionState(NamedTuple):
 
 
 class Move(NamedTuple):
-    """A step's inputs as flat vectors. After a bad batch, they are all zero."""
+    """A step's inputs as flat vectors. After a bad batch, `updates`, `s` and `y` are zero."""
 
     inputs: Inputs
     updates: jax.Array  # The right-hand side.
@@ -31,19 +30,17 @@ class Move(NamedTuple):
     grad: jax.Array
     s: jax.Array  # The last step.
     y: jax.Array  # What it did to the gradient.
-    free: jax.Array | float  # Zero for the weights of frozen leaves, and one for the rest.
+    free: jax.Array | float  # Zero for the leaves whose updates are all zero, and else one.
+    idle: jax.Array | float  # One for those of them whose gradient is zero too.
     has_failed: jax.Array  # Nothing has changed, so the last direction was of no use.
 
-    def or_afresh(
-        self, direction: jax.Array, is_usable: jax.Array, metric: jax.Array | float = 1.0
-    ) -> jax.Array:
-        """`direction`, or else the right-hand side at a length that a search can start from."""
+    def steepest(self, metric: jax.Array | float = 1.0) -> jax.Array:
+        """The right-hand side times `metric`, at a length that a search can start from."""
+        direction = metric * self.updates
+        return direction * first_step_size(direction, dot(direction, self.grad), self.inputs.value)
 
-        def afresh() -> jax.Array:
-            steepest = metric * self.updates
-            return steepest * first_step_size(steepest, dot(steepest, self.grad), self.inputs.value)
-
-        return jax.lax.cond(is_usable, lambda: direction, afresh)
+    def or_steepest(self, direction: jax.Array, is_usable: jax.Array) -> jax.Array:
+        return jax.lax.cond(is_usable, lambda: direction, self.steepest)
 
     def unit_pair(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """`s` and `y` scaled to `s·y = 1`, and whether they show positive curvature.
@@ -51,9 +48,10 @@ class Move(NamedTuple):
         Quasi-Newton updates ignore that scale, and their products then stay in range.
         """
         factor = jax.lax.rsqrt(dot(self.s, self.y))
-        s, y = factor * self.s, factor * self.y
-        is_usable = (factor > 0) & all_finite((dot(s, s), dot(y, y)))
-        return jnp.where(is_usable, s, 0), jnp.where(is_usable, y, 0), is_usable
+        squares = [(factor * largest(x)) ** 2 * x.size for x in (self.s, self.y)]
+        is_usable = (factor > 0) & all_finite(squares)
+        s, y = (jnp.where(is_usable, factor * x, 0) for x in (self.s, self.y))
+        return s, y, is_usable
 
 
 def headroom(size: int, most: float) -> float:
@@ -68,6 +66,8 @@ def headroom(size: int, most: float) -> float:
 class Direction(Link):
     """A subclass implements `empty_memory` and `direction`, whose result points uphill."""
 
+    leaves_saddles: ClassVar[bool] = False  # Then it decides by itself whether idle leaves move.
+
     def empty_memory(self, params: PyTree) -> Any:
         raise NotImplementedError
 
@@ -81,36 +81,45 @@ class Direction(Link):
         return DirectionState._make((*vectors, jnp.zeros((), bool), memory))
 
     def apply(self, inputs: Inputs, state: DirectionState) -> tuple[PyTree, DirectionState]:
-        inputs, dtype = inputs.completed(), state.last_grad.dtype
+        direction, state = self.uphill(inputs.completed(), state)
+        return unflatten(direction, inputs.updates), state
+
+    def uphill(self, inputs: Inputs, state: DirectionState) -> tuple[jax.Array, DirectionState]:
+        dtype = state.last_grad.dtype
         updates = flatten(inputs.updates, dtype)
-        grad = updates if inputs.is_gradient or inputs.grad is None else flatten(inputs.grad, dtype)
+        grad = updates if inputs.grad is None else flatten(inputs.grad, dtype)
         weights = state.last_params if inputs.params is None else flatten(inputs.params, dtype)
+        free, idle = _free_and_idle(inputs, dtype)
+        s, y = free * (weights - state.last_params), free * (grad - state.last_grad)
+
         is_finite = all_finite((updates, grad))
-        weights, grad, updates = optax.tree.where(is_finite, (weights, grad, updates), state[:3])
-
-        free: jax.Array | float = 1.0
-        if not inputs.is_gradient:
-            free = per_weight(inputs.free_leaves(), inputs.updates).astype(dtype)
-        s, y = (
-            jnp.where(state.has_started, free * x, 0)
-            for x in (weights - state.last_params, grad - state.last_grad)
-        )
-        has_failed = (
-            state.has_started & is_finite & jnp.all((s == 0) & (updates == state.last_updates))
-        )
+        has_pair = state.has_started & is_finite
         move = Move(
-            inputs,
-            jnp.where(is_finite, updates, 0),
-            state.last_updates,
-            grad,
-            s,
-            y,
-            free,
-            has_failed,
+            inputs=inputs,
+            updates=jnp.where(is_finite, updates, 0),
+            last_updates=state.last_updates,
+            grad=jnp.where(is_finite, grad, state.last_grad),
+            s=jnp.where(has_pair, s, 0),
+            y=jnp.where(has_pair, y, 0),
+            free=free,
+            idle=idle,
+            has_failed=has_pair & jnp.all((s == 0) & (updates == state.last_updates)),
+        )
+        direction, memory = self.direction(move, state.memory)
+        movable = free + idle if self.leaves_saddles else free
+        return jnp.where(is_finite, movable * direction, 0), DirectionState(
+            last_params=jnp.where(is_finite, weights, state.last_params),
+            last_grad=move.grad,
+            last_updates=jnp.where(is_finite, updates, state.last_updates),
+            has_started=state.has_started | is_finite,
+            memory=memory,
         )
 
-        direction, memory = self.direction(move, state.memory)
-        direction = unflatten(jnp.where(is_finite, free * direction, 0), inputs.updates)
-        return direction, DirectionState(
-            weights, grad, updates, state.has_started | is_finite, memory
-        )
+
+def _free_and_idle(inputs: Inputs, dtype: Any) -> tuple[jax.Array | float, jax.Array | float]:
+    if inputs.shaped is None:
+        return 1.0, 0.0
+    free = per_weight(inputs.free_leaves(), inputs.shaped).astype(dtype)
+    grad = inputs.shaped if inputs.grad is None else inputs.grad
+    is_flat = jax.tree.map(lambda leaf: jnp.all(leaf == 0), grad)
+    return free, (1 - free) * per_weight(is_flat, grad).astype(dtype)

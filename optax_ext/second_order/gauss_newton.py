@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree, Scalar, check_positive
-from optax_ext.curvature.solver import CG_STEPS, Jacobian, checked_solver
-from optax_ext.curvature.system import RightHandSide
-from optax_ext.first_order.rule import Rate, checked, rate_at, traceable
-from optax_ext.link import Inputs
-from optax_ext.second_order.modelled import Modelled
+from optax_ext.curvature.systems import CG_STEPS, Jacobian, RightHandSide, Solver, checked_solver
+from optax_ext.first_order.rule import Rate, checked, rate_at, traceable, traced_rate
+from optax_ext.link import Declaration, Inputs, Link, declaration
+from optax_ext.second_order.levenberg_marquardt import damped_problem
 from optax_ext.vectors import all_finite, flatten, unflatten
 
 # The default damping follows the loss, to trust a noisy batch little and a well-fitted one much.
@@ -24,6 +23,11 @@ class GaussNewtonState(NamedTuple):
     steps: jax.Array
     direction: jax.Array  # φ, as a flat vector.
     damping: jax.Array  # Of the last step.
+
+
+@declaration.register
+def _(state: GaussNewtonState) -> Declaration:
+    return Declaration(patience=50)
 
 
 @checked
@@ -72,10 +76,16 @@ def gauss_newton(
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _GaussNewton(Modelled):
+class _GaussNewton(Link):
+    needs_residuals, needs_gradient = True, False
+    solver: Solver
     learning_rate: Rate
     damping: Rate | None
     momentum: Scalar
+
+    def traced(self) -> "_GaussNewton":
+        rate, damping = traced_rate(self.learning_rate), traced_rate(self.damping)
+        return dataclasses.replace(self, learning_rate=rate, damping=damping)
 
     def start(self, params: PyTree) -> GaussNewtonState:
         zeros = jnp.zeros_like(flatten(params))
@@ -83,9 +93,8 @@ class _GaussNewton(Modelled):
 
     @jax.default_matmul_precision("highest")
     def apply(self, inputs: Inputs, state: GaussNewtonState) -> tuple[PyTree, GaussNewtonState]:
-        model = self.model(inputs, inputs.loss.function.l2)
-        linear = model.linear
-        residual, rest, _ = rhs = model.right_hand_side(inputs.updates, inputs.is_gradient)
+        model, rhs = damped_problem(inputs, self.solver, inputs.loss.objective.l2)
+        linear, residual, rest = model.linear, rhs.residual, rhs.rest
         if self.damping is None:
             scale = model.curvature_scale(rhs)
             damping = jnp.clip(

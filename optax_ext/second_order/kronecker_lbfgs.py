@@ -1,7 +1,7 @@
 """L-BFGS in the coordinates in which a Kronecker estimate of the curvature is the identity."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,9 @@ import numpy as np
 import optax
 
 from optax_ext.checks import PyTree
-from optax_ext.curvature.kronecker import Axes, Estimate, kronecker_estimate, unturned_estimate
-from optax_ext.curvature.model import linearized
+from optax_ext.curvature.jacobian import linearized
+from optax_ext.curvature.kronecker import Axes, Estimate, identity_estimate, kronecker_estimate
 from optax_ext.link import Inputs
-from optax_ext.objectives.bound import BoundLoss, bind_structured
 from optax_ext.second_order.direction import Direction, Move
 from optax_ext.second_order.lbfgs import LBFGS, LBFGSMemory
 from optax_ext.vectors import all_finite
@@ -26,9 +25,9 @@ _DAMPING = 3e-3  # With less, long steps saturate units on noisy data.
 def scale_by_kronecker_lbfgs() -> optax.GradientTransformationExtraArgs:
     """`scale_by_lbfgs` from an estimate of `(JᵀJ)⁻¹`, in place of the identity.
 
-    Each leaf is turned to the principal axes of its gradients, on both sides, and `JᵀJ` is taken to
+    Each leaf is rotated to the principal axes of its gradients, on both sides, and `JᵀJ` is taken to
     be diagonal there. Every 20 steps, that is estimated anew from 1,024 examples, and the pairs are
-    dropped. A side longer than 1,024 is not turned.
+    dropped. A side longer than 1,024 is not rotated.
 
     `update` needs `params`, and `value_fn` from `least_squares` or `supervised`. The direction
     needs a search that finds its own first trial.
@@ -42,7 +41,7 @@ def scale_by_kronecker_lbfgs() -> optax.GradientTransformationExtraArgs:
 
 class KroneckerMemory(NamedTuple):
     axes: list[Axes]
-    stiffness: jax.Array  # The root of the damped curvature along each.
+    stiffness: jax.Array  # The root of the damped curvature along each axis.
     steps_left: jax.Array  # Until the next estimate.
     pairs: LBFGSMemory
 
@@ -50,45 +49,41 @@ class KroneckerMemory(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _KroneckerLBFGS(Direction):
+    needs_residuals = True
     _inner: ClassVar[LBFGS] = LBFGS(tuned_start=True, size=_PAIRS)
 
-    def bind(self, value_fn: Any, keywords: dict[str, Any]) -> BoundLoss:
-        return bind_structured(value_fn, keywords)
-
     def empty_memory(self, params: PyTree) -> KroneckerMemory:
-        _, axes, ones = unturned_estimate(params, _MAX_SIDE)
+        _, axes, ones = identity_estimate(params, _MAX_SIDE)
         return KroneckerMemory(axes, ones, jnp.int32(0), self._inner.empty_memory(params))
 
     @jax.default_matmul_precision("highest")
     def direction(self, move: Move, memory: KroneckerMemory) -> tuple[jax.Array, KroneckerMemory]:
-        shapes = unturned_estimate(move.inputs.params, 0).shapes
+        shapes = identity_estimate(move.inputs.params, 0).shapes
 
         def renewed(old: KroneckerMemory) -> KroneckerMemory:
-            axes, stiffness = _estimated(move.inputs, shapes)
-            is_usable = all_finite((axes, stiffness, 1 / stiffness))
-            axes, stiffness = optax.tree.where(is_usable, (axes, stiffness), old[:2])
+            axes, scales = _estimated(move.inputs, shapes)
+            is_usable = all_finite((axes, scales, 1 / scales))
+            axes, scales = optax.tree.where(is_usable, (axes, scales), (old.axes, old.stiffness))
             steps = jnp.where(is_usable, jnp.int32(_STEPS_PER_ESTIMATE), 1)
-            return KroneckerMemory(axes, stiffness, steps, old.pairs.kept_if(~is_usable))
+            return KroneckerMemory(axes, scales, steps, old.pairs.kept_if(~is_usable))
 
         # Not `changed_if`: XLA would move the estimate out of its loop, and make one at every step.
         memory = jax.lax.cond(memory.steps_left == 0, renewed, lambda old: old, memory)
-        frame, stiffness = Estimate(shapes, *memory[:2]), memory.stiffness
-        updates, grad, y = (frame.inward(x) / stiffness for x in (move.updates, move.grad, move.y))
-        turned = move._replace(updates=updates, grad=grad, s=frame.inward(move.s) * stiffness, y=y)
-        direction, pairs = self._inner.direction(turned, memory.pairs)
+        frame, scales = Estimate(shapes, memory.axes, memory.stiffness), memory.stiffness
+        updates, grad, y = (frame.inward(x) / scales for x in (move.updates, move.grad, move.y))
+        rotated = move._replace(updates=updates, grad=grad, s=frame.inward(move.s) * scales, y=y)
+        direction, pairs = self._inner.direction(rotated, memory.pairs)
         memory = memory._replace(steps_left=memory.steps_left - 1, pairs=pairs)
-        return frame.outward(direction / stiffness), memory
+        return frame.outward(direction / scales), memory
 
 
 def _estimated(inputs: Inputs, shapes: list[tuple[int, int]]) -> tuple[list[Axes], jax.Array]:
-    arrays = inputs.loss.arrays
-    sampled = arrays | {"batch": jax.tree.map(_sample, arrays.get("batch"))}
-    loss = dataclasses.replace(inputs.loss, arrays=sampled)
+    loss = dataclasses.replace(inputs.loss, batch=jax.tree.map(_sample, inputs.loss.batch))
     _, axes, diagonal = kronecker_estimate(linearized(loss, inputs.params), _MAX_SIDE, shapes)
     typical = jnp.mean(diagonal)
     # It falls with the loss, so that weak directions come in as the strong ones are fitted.
     damping = _DAMPING * jnp.sqrt(jnp.abs(inputs.value) / typical)
-    l2 = 0.0 if loss.function.l2 is None else loss.function.l2
+    l2 = 0.0 if loss.objective.l2 is None else loss.objective.l2
     return axes, jnp.sqrt((diagonal + l2) / typical + damping).astype(diagonal.dtype)
 
 

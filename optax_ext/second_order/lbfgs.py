@@ -107,7 +107,7 @@ class LBFGS(Direction):
         is_downhill = ((energy > 0) & jnp.isfinite(energy)) | jnp.all(move.updates == 0)
         is_usable = (count > 0) & is_downhill & ~move.has_failed
         memory = LBFGSMemory(pairs, sy, yy, oldest, count).kept_if(is_usable)
-        return move.or_afresh(direction, is_usable), memory
+        return move.or_steepest(direction, is_usable), memory
 
 
 def _shifted(matrix: jax.Array, newest: jax.Array) -> jax.Array:

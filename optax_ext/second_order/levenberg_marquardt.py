@@ -8,14 +8,25 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree, Scalar, check_positive, checked_count
-from optax_ext.curvature.model import Model
-from optax_ext.curvature.solver import CG_STEPS, Jacobian, Scaling, checked_solver
-from optax_ext.curvature.system import RightHandSide
-from optax_ext.link import Inputs
-from optax_ext.second_order.damping import Damping, Outcome, damping_limits
-from optax_ext.second_order.geodesic import bent_step
-from optax_ext.second_order.modelled import Modelled
-from optax_ext.vectors import all_finite, unflatten, working_dtype
+from optax_ext.curvature.model import Assessment, Model
+from optax_ext.curvature.systems import (
+    CG_STEPS,
+    Jacobian,
+    RightHandSide,
+    Scaling,
+    Solve,
+    Solver,
+    checked_solver,
+)
+from optax_ext.link import Declaration, Inputs, Link, declaration
+from optax_ext.vectors import all_finite, flatten, norm, unflatten, working_dtype
+
+# Nielsen doubles the growth without end, which can leap over every damping that would work.
+_MAX_FACTOR = 64
+# Half of the geodesic acceleration may be this share of the velocity, or it is past the reach of the
+# series that it comes from (Transtrum and Sethna). Corrections measure, and so reach further.
+_MAX_ACCELERATION, _MAX_CORRECTED_ACCELERATION = 0.375, 1.0
+_GOOD_GAIN_RATIO = 0.95
 
 
 class LevenbergMarquardtState(NamedTuple):
@@ -25,6 +36,11 @@ class LevenbergMarquardtState(NamedTuple):
     accepted: jax.Array  # False if the weights were left as they were.
     gain_ratio: jax.Array  # Actual over predicted decrease, or zero if not accepted.
     evaluations: jax.Array  # Trials: each is one factorisation and one evaluation of the loss.
+
+
+@declaration.register
+def _(state: LevenbergMarquardtState) -> Declaration:
+    return Declaration(patience=6, accepted=state.accepted)
 
 
 def levenberg_marquardt(
@@ -48,8 +64,9 @@ def levenberg_marquardt(
 
     Args:
         initial_damping: The first μ, as a share of the trace of `JᵀJ`.
-        geodesic: Whether to bend each step by the residuals' second derivative along it.
-        corrections: How many more times a bent step that falls short of its predicted decrease may
+        geodesic: Whether to add geodesic acceleration, from the residuals' second derivative
+            along the step.
+        corrections: How many more times such a step that falls short of its predicted decrease may
             be corrected by the residuals at its end. Each costs about one gradient. They pay for
             a network that is fitted to many digits.
         scaling: `"marquardt"` damps with the diagonal of `JᵀJ` in place of `I`, which makes the
@@ -82,6 +99,52 @@ def levenberg_marquardt(
     return LevenbergMarquardt(solver, initial_damping, corrections, geodesic).transformation()
 
 
+class Outcome(NamedTuple):
+    accepted: jax.Array
+    gain_ratio: jax.Array  # Actual over predicted decrease.
+    is_too_short: jax.Array  # The step is lost in rounding.
+
+
+class Damping(NamedTuple):
+    """A search for a damping that works."""
+
+    value: jax.Array
+    growth: jax.Array  # The factor for the next rejection.
+    is_open: jax.Array  # Whether `value` is to be tried.
+
+    @staticmethod
+    def starting_at(value: jax.Array) -> "Damping":
+        return Damping(value, jnp.full_like(value, 2), jnp.ones((), bool))
+
+    def after(self, outcome: Outcome, floor: jax.Array, ceiling: jax.Array) -> "Damping":
+        """Nielsen's (1999) rule, and one addition: a step that is too short gets less damping.
+
+        Otherwise a weight on a much larger scale than the rest would never move. The search ends
+        at a limit, or when rejections have made the step too short.
+        """
+        if_accepted = jnp.maximum(1 / 3, 1 - (2 * outcome.gain_ratio - 1) ** 3)
+        if_not = jnp.where(outcome.is_too_short, 1 / _MAX_FACTOR, self.growth)
+        can_lower = (self.growth == 2) & (self.value > floor)
+        can_retry = jnp.where(outcome.is_too_short, can_lower, self.value < ceiling)
+        growth = jnp.minimum(2 * self.growth, _MAX_FACTOR)
+        return Damping(
+            jnp.clip(self.value * jnp.where(outcome.accepted, if_accepted, if_not), floor, ceiling),
+            jnp.where(outcome.is_too_short, self.growth, growth),
+            ~outcome.accepted & can_retry,
+        )
+
+
+def _damping_limits(diagonal: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Less damping than the first changes no step, and with the second no step changes the loss."""
+    info = jnp.finfo(diagonal.dtype)
+    largest = jnp.max(diagonal)
+    floor = jnp.maximum(
+        info.eps * jnp.min(diagonal, where=diagonal > 0, initial=largest), info.tiny
+    )
+    ceiling = jnp.maximum(jnp.sum(diagonal), scale) / info.eps**2
+    return floor, jnp.clip(ceiling, floor, info.max / _MAX_FACTOR)
+
+
 class _Search(NamedTuple):
     step: jax.Array
     outcome: Outcome
@@ -91,7 +154,9 @@ class _Search(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class LevenbergMarquardt(Modelled):
+class LevenbergMarquardt(Link):
+    needs_residuals, needs_gradient = True, False
+    solver: Solver
     initial_damping: Scalar
     corrections: int | None
     geodesic: bool = jax.tree.static()
@@ -109,8 +174,7 @@ class LevenbergMarquardt(Modelled):
     def apply(
         self, inputs: Inputs, state: LevenbergMarquardtState
     ) -> tuple[PyTree, LevenbergMarquardtState]:
-        model = self.model(inputs, inputs.loss.function.l2)
-        rhs = model.right_hand_side(inputs.updates, inputs.is_gradient)
+        model, rhs = damped_problem(inputs, self.solver, inputs.loss.objective.l2)
         step, state = self.search(model, rhs, state.damping)
         return unflatten(step, inputs.params), state
 
@@ -121,7 +185,7 @@ class LevenbergMarquardt(Modelled):
         system, zero = model.system, jnp.zeros((), model.linear.dtype)
         # Marquardt's damping is a share of the diagonal, and so has no units.
         scale = model.curvature_scale(rhs) if self.solver.scaling == "identity" else zero + 1
-        limits = damping_limits(system.diagonal, scale)
+        limits = _damping_limits(system.diagonal, scale)
         first = jnp.asarray(self.initial_damping, zero.dtype) * scale
         start = Damping.starting_at(
             jnp.clip(jnp.where(last_damping > 0, last_damping, first), *limits)
@@ -157,12 +221,73 @@ class LevenbergMarquardt(Modelled):
         solve = model.system.factorise(damping)
         velocity = -solve(rhs)
         if self.geodesic:
-            step, assessment = bent_step(model, solve, velocity, self.corrections)
+            step, assessment = _geodesic_step(model, solve, velocity, self.corrections)
         else:
-            step, assessment = (
-                velocity,
-                model.assess(velocity, velocity, model.linear.push(velocity)),
-            )
+            step = velocity
+            assessment = model.assess(step, velocity, model.linear.push(velocity))
         predicted, actual, is_too_short = assessment
         accepted = (predicted > 0) & (actual > 0)
         return step, Outcome(accepted, jnp.nan_to_num(actual / predicted), is_too_short)
+
+
+def damped_problem(
+    inputs: Inputs, solver: Solver, l2: Scalar | None, added_l2: Scalar | None = None
+) -> tuple[Model, RightHandSide]:
+    """The model, and what to solve for. `added_l2` is the part of `l2` that the loss lacks."""
+    model = Model(inputs.loss, inputs.params, solver, inputs.free_leaves(), l2)
+    dtype = model.linear.dtype
+
+    def with_penalty(tree: PyTree) -> jax.Array | None:
+        added = 0 if added_l2 is None else (2 * added_l2 * model.free_weights).astype(dtype)
+        return None if tree is None else flatten(tree, dtype) + added
+
+    return model, model.right_hand_side(with_penalty(inputs.shaped), with_penalty(inputs.grad))
+
+
+class _Correction(NamedTuple):
+    step: jax.Array  # The best so far.
+    assessment: Assessment
+    departure: jax.Array  # Of the residuals at `step` from the line.
+    tries: jax.Array
+    is_open: jax.Array
+
+
+def _geodesic_step(
+    model: Model, solve: Solve, velocity: jax.Array, corrections: int | None
+) -> tuple[jax.Array, Assessment]:
+    """Adds geodesic acceleration, so that the residuals, and not the weights, move along a line.
+
+    Their departure from it is first taken from their second derivative, and then measured.
+    """
+    linear, units = model.linear, jnp.sqrt(model.system.metric)
+    slope, second_derivative = linear.push_twice(velocity)
+    share = _MAX_ACCELERATION if corrections is None else _MAX_CORRECTED_ACCELERATION
+    reach = share * norm(units * velocity)
+
+    def tried(step: jax.Array, departure: jax.Array) -> tuple[jax.Array, Assessment]:
+        step -= solve(RightHandSide(departure))
+        assessment = model.assess(step, velocity, slope)
+        is_safe = norm(units * (step - velocity)) <= reach
+        return step, assessment._replace(actual=jnp.where(is_safe, assessment.actual, -jnp.inf))
+
+    if corrections is None:
+        return tried(velocity, second_derivative / 2)
+
+    def correct(best: _Correction) -> _Correction:
+        step, new = tried(best.step, best.departure)
+        is_better = new.actual > best.assessment.actual
+        is_short_of_model = (new.actual < _GOOD_GAIN_RATIO * new.predicted) & ~new.is_too_short
+        return _Correction(
+            step=jnp.where(is_better, step, best.step),
+            assessment=new._replace(actual=jnp.fmax(new.actual, best.assessment.actual)),
+            departure=linear.residuals_at(linear.moved(step)) - linear.residuals - slope,
+            tries=best.tries + 1,
+            is_open=is_better & is_short_of_model & (best.tries < corrections),
+        )
+
+    worst, yes = jnp.full((), -jnp.inf, linear.dtype), jnp.ones((), bool)
+    start = _Correction(
+        velocity, Assessment(worst, worst, yes), second_derivative / 2, jnp.int32(0), yes
+    )
+    end = jax.lax.while_loop(lambda best: best.is_open, correct, start)
+    return end.step, end.assessment

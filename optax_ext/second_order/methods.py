@@ -14,8 +14,8 @@ from optax_ext.second_order.broyden import scale_by_bfgs, scale_by_ssbfgs, scale
 from optax_ext.second_order.conjugate_gradient import Formula, moller, scale_by_conjugate_gradient
 from optax_ext.second_order.kronecker_lbfgs import scale_by_kronecker_lbfgs
 from optax_ext.second_order.lbfgs import scale_by_lbfgs, scale_by_one_step_secant
+from optax_ext.second_order.line_search_method import with_search
 from optax_ext.second_order.newton import scale_by_newton, scale_by_newton_cg
-from optax_ext.second_order.searched import searched
 
 Search: TypeAlias = optax.GradientTransformation | None
 Method: TypeAlias = optax.GradientTransformationExtraArgs
@@ -45,7 +45,7 @@ def bfgs(*, linesearch: Search = None, max_size: int | None = None) -> Method:
     References:
         Nocedal and Wright, Numerical Optimization, 2006, section 6.1.
     """
-    return searched(scale_by_bfgs(max_size, tuned_start=True), linesearch or _WOLFE_UP_TO_ONE)
+    return with_search(scale_by_bfgs(max_size, tuned_start=True), linesearch or _WOLFE_UP_TO_ONE)
 
 
 def ssbfgs(*, linesearch: Search = None, max_size: int | None = None) -> Method:
@@ -62,7 +62,7 @@ def ssbfgs(*, linesearch: Search = None, max_size: int | None = None) -> Method:
     References:
         Al-Baali, Numerical experience with a class of self-scaling quasi-Newton algorithms, 1998.
     """
-    return searched(scale_by_ssbfgs(max_size), linesearch or _WOLFE)
+    return with_search(scale_by_ssbfgs(max_size), linesearch or _WOLFE)
 
 
 def ssbroyden(*, linesearch: Search = None, max_size: int | None = None) -> Method:
@@ -81,7 +81,7 @@ def ssbroyden(*, linesearch: Search = None, max_size: int | None = None) -> Meth
         Urbán, Stefanou and Pons, Unveiling the optimization process of physics informed neural
         networks, 2025.
     """
-    return searched(scale_by_ssbroyden(max_size), linesearch or _WOLFE)
+    return with_search(scale_by_ssbroyden(max_size), linesearch or _WOLFE)
 
 
 def lbfgs(memory_size: int = 10, *, linesearch: Search = None) -> Method:
@@ -99,7 +99,9 @@ def lbfgs(memory_size: int = 10, *, linesearch: Search = None) -> Method:
     References:
         Nocedal and Wright, Numerical Optimization, 2006, section 7.2.
     """
-    return searched(scale_by_lbfgs(memory_size, tuned_start=True), linesearch or _WOLFE_UP_TO_ONE)
+    return with_search(
+        scale_by_lbfgs(memory_size, tuned_start=True), linesearch or _WOLFE_UP_TO_ONE
+    )
 
 
 def kronecker_lbfgs(*, linesearch: Search = None) -> Method:
@@ -119,7 +121,7 @@ def kronecker_lbfgs(*, linesearch: Search = None) -> Method:
         George et al., Fast approximate natural gradient descent in a Kronecker-factored eigenbasis,
         2018.
     """
-    return searched(scale_by_kronecker_lbfgs(), linesearch or _WOLFE_UP_TO_ONE)
+    return with_search(scale_by_kronecker_lbfgs(), linesearch or _WOLFE_UP_TO_ONE)
 
 
 def one_step_secant(*, linesearch: Search = None) -> Method:
@@ -137,7 +139,7 @@ def one_step_secant(*, linesearch: Search = None) -> Method:
         Battiti, First- and second-order methods for learning: between steepest descent and Newton's
         method, 1992.
     """
-    return searched(scale_by_one_step_secant(), linesearch or _WOLFE)
+    return with_search(scale_by_one_step_secant(), linesearch or _WOLFE)
 
 
 def conjugate_gradient(
@@ -161,7 +163,7 @@ def conjugate_gradient(
         Hager and Zhang, A survey of nonlinear conjugate gradient methods, 2006.
     """
     direction = scale_by_conjugate_gradient(formula, powell_restart)
-    return searched(direction, linesearch or scale_by_wolfe_linesearch(curv_rtol=0.1))
+    return with_search(direction, linesearch or scale_by_wolfe_linesearch(curv_rtol=0.1))
 
 
 def scaled_conjugate_gradient(initial_damping: Scalar = 1e-4) -> Method:
@@ -179,7 +181,7 @@ def scaled_conjugate_gradient(initial_damping: Scalar = 1e-4) -> Method:
     References:
         Møller, A scaled conjugate gradient algorithm for fast supervised learning, 1993.
     """
-    return searched(scale_by_conjugate_gradient(moller), scale_by_moller_step(initial_damping))
+    return with_search(scale_by_conjugate_gradient(moller), scale_by_moller_step(initial_damping))
 
 
 def newton(*, linesearch: Search = None, max_size: int | None = None) -> Method:
@@ -196,7 +198,7 @@ def newton(*, linesearch: Search = None, max_size: int | None = None) -> Method:
     References:
         Nocedal and Wright, Numerical Optimization, 2006, section 3.4.
     """
-    return searched(scale_by_newton(max_size), linesearch or _WOLFE_FROM_ONE)
+    return with_search(scale_by_newton(max_size), linesearch or _WOLFE_FROM_ONE)
 
 
 def newton_cg(max_products: int = 250, *, linesearch: Search = None) -> Method:
@@ -214,4 +216,4 @@ def newton_cg(max_products: int = 250, *, linesearch: Search = None) -> Method:
     References:
         Nocedal and Wright, Numerical Optimization, 2006, section 7.1.
     """
-    return searched(scale_by_newton_cg(max_products), linesearch or _WOLFE_FROM_ONE)
+    return with_search(scale_by_newton_cg(max_products), linesearch or _WOLFE_FROM_ONE)

@@ -54,6 +54,7 @@ def scale_by_newton_cg(max_products: int = 250) -> optax.GradientTransformationE
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Newton(Direction):
+    leaves_saddles = True
     max_size: int = jax.tree.static()
 
     def empty_memory(self, params: PyTree) -> None:
@@ -62,7 +63,12 @@ class _Newton(Direction):
     @jax.default_matmul_precision("highest")
     def direction(self, move: Move, memory: None) -> tuple[jax.Array, None]:
         rhs = move.updates
-        hessian, units = balanced_hessian(_free_product(move), rhs, _COLUMNS_AT_ONCE)
+        product = _product(move, move.free + move.idle)
+        hessian, units = balanced_hessian(product, rhs, _COLUMNS_AT_ONCE)
+        # A leaf without a gradient may be frozen, so it moves only if that can lead off a saddle.
+        is_stuck = move.has_failed | jnp.all(rhs == 0)
+        moves = move.free + move.idle * (is_stuck | (jnp.diagonal(hessian) < 0))
+        hessian = moves[:, None] * hessian * moves
         # The shift keeps rounding from making a huge step where the Hessian is singular.
         shifted = hessian + 4 * jnp.finfo(rhs.dtype).eps * jnp.eye(rhs.size, dtype=rhs.dtype)
         convex = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(shifted), units * rhs)
@@ -71,7 +77,8 @@ class _Newton(Direction):
             lambda: convex,
             lambda: _solve_indefinite(hessian, units * rhs, 1 / norm(units)),
         )
-        return move.or_afresh(direction, all_finite(direction) & ~move.has_failed), None
+        has_other_way = ~move.has_failed | jnp.any(move.idle)
+        return move.or_steepest(moves * direction, all_finite(direction) & has_other_way), None
 
 
 def _solve_indefinite(hessian: jax.Array, rhs: jax.Array, unit_length: jax.Array) -> jax.Array:
@@ -81,7 +88,8 @@ def _solve_indefinite(hessian: jax.Array, rhs: jax.Array, unit_length: jax.Array
     # On a ridge the gradient has no part along the way down, so the direction is given one.
     least = jnp.where(jnp.any(shares != 0), 0.1 * norm(shares), unit_length)
     escape = jnp.copysign(jnp.maximum(jnp.abs(shares[0]), least), shares[0])
-    return vectors @ shares.at[0].set(jnp.where(values[0] < -rounding, escape, shares[0]))
+    escapes = (jnp.arange(len(shares)) == 0) & (values[0] < -rounding)
+    return vectors @ jnp.where(escapes, escape, shares)
 
 
 class NewtonCGMemory(NamedTuple):
@@ -104,13 +112,13 @@ class _NewtonCG(Direction):
         last_step = norm(move.s)
         radius = jnp.where(last_step > 0, _RADIUS_GROWTH * last_step, jnp.inf)
         end = truncated_cg(
-            _free_product(move), move.updates, tolerance, self.max_products, radius=radius
+            _product(move, move.free), move.updates, tolerance, self.max_products, radius=radius
         )
         is_usable = jnp.any(end.solution != 0) & all_finite(end.solution) & ~move.has_failed
-        return move.or_afresh(end.solution, is_usable), NewtonCGMemory(largest, end.products)
+        return move.or_steepest(end.solution, is_usable), NewtonCGMemory(largest, end.products)
 
 
-def _free_product(move: Move) -> Product:
-    """Products with the Hessian of the weights that are not frozen."""
+def _product(move: Move, mask: jax.Array | float) -> Product:
+    """Products with the Hessian of the weights that `mask` marks."""
     product = hessian_product(move.inputs.loss, move.inputs.params)
-    return lambda vector: move.free * product(move.free * vector)
+    return lambda vector: mask * product(mask * vector)

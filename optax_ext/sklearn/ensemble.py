@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import StandardScaler
@@ -41,9 +40,8 @@ def _outputs(activation: str, layers: Layers, x: Any) -> Any:
     return x @ layers[-1][0] + layers[-1][1]
 
 
-@functools.cache  # The same function each time, so that a second fit compiles nothing.
-def network(activation: str) -> Partial:
-    return Partial(functools.partial(_outputs, activation))
+def network(activation: str) -> Callable[[Layers, Any], Any]:
+    return functools.partial(_outputs, activation)
 
 
 class Ensemble(BaseEstimator):

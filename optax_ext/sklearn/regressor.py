@@ -1,11 +1,11 @@
 """The regressor, and its error bars."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import validate_data
@@ -60,7 +60,7 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, Ensemble):
         y = y.reshape(len(y), -1).astype(np.float64)
         self.target_scaler_ = StandardScaler().set_output(transform="default").fit(y)
         y = self.target_scaler_.transform(y)
-        loss = ox.least_squares(Partial(_errors, network(self.activation)), self.alpha)
+        loss = ox.least_squares(functools.partial(_errors, network(self.activation)), self.alpha)
         held_out = self._fit_members(loss, x, y, y.shape[1], strata=np.zeros(len(y)))
         self._common_variance, self._stretch = _calibration(self._member_outputs(x), y, held_out)
         return self

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree
-from optax_ext.objectives.plain import Objective
-from optax_ext.objectives.structured import Structured
+from optax_ext.compiling import result_types
+from optax_ext.objectives.objective import Objective, Structured
 from optax_ext.objectives.supervised import Supervised
+from optax_ext.second_order.broyden import FORMULA_WEIGHTS
 from optax_ext.second_order.gauss_newton import gauss_newton
 from optax_ext.second_order.levenberg_marquardt import levenberg_marquardt
 from optax_ext.second_order.methods import bfgs, kronecker_lbfgs, lbfgs, ssbroyden
@@ -18,10 +19,8 @@ from optax_ext.vectors import working_dtype
 
 Choice: TypeAlias = tuple[str, optax.GradientTransformation]
 
-# A formula's parameters may have units of their own, with which `bfgs` and plain LM cope best.
-_FORMULA_WEIGHTS = 16
 # Up to here, LM's matrix costs fewer gradients than the steps that it saves.
-_FEW_WEIGHTS = 200
+_CHEAP_MATRIX_SIDE = 200
 # From here on, a network's layers tell its curvature sooner than a dense matrix learns it.
 _LAYERED_WEIGHTS = 1000
 # Up to here, a dense inverse Hessian is cheap to read, and soon learned.
@@ -38,15 +37,15 @@ def choose_optimizer(
     """A method and its name, from the kind of objective, the sizes and the precision alone."""
     weights = optax.tree.size(params)
     if not isinstance(loss, Structured):
-        if weights <= _FORMULA_WEIGHTS:
+        if weights <= FORMULA_WEIGHTS:
             return "bfgs", bfgs()
         return ("ssbroyden", ssbroyden()) if weights <= _DENSE_WEIGHTS else _lbfgs(weights)
     if batch_size is not None and batch_size < max(map(len, jax.tree.leaves(batch))):
         return "gauss_newton", gauss_newton()
 
-    terms = _residuals.eval_shape(loss, params, batch, context)
+    terms = result_types(_residuals, loss, params, batch, context)
     count = sum(term.size for term in terms)
-    if min(weights, count) <= _FEW_WEIGHTS:
+    if min(weights, count) <= _CHEAP_MATRIX_SIDE:
         return _levenberg_marquardt(weights, count)
     is_layered = weights > _LAYERED_WEIGHTS and _has_cheap_layers(params, count)
     if isinstance(loss, Supervised):
@@ -63,7 +62,7 @@ def choose_optimizer(
 
 
 def _has_cheap_layers(params: PyTree, residuals: int) -> bool:
-    """Whether most weights are in matrices, which cost less to turn than a gradient does."""
+    """Whether most weights are in matrices, which cost less to rotate than a gradient does."""
     sizes = [leaf.size for leaf in jax.tree.leaves(params) if leaf.ndim > 1]
     return sum(sizes) > optax.tree.size(params) / 2 and residuals >= 8 * max(sizes) ** 0.5
 
@@ -74,12 +73,11 @@ def _lbfgs(weights: int) -> Choice:
 
 def _levenberg_marquardt(weights: int, residuals: int) -> Choice:
     # Without a matrix, each correction is a whole iterative solve.
-    corrects = weights > _FORMULA_WEIGHTS and min(weights, residuals) <= _MATRIX_SIDE
+    corrects = weights > FORMULA_WEIGHTS and min(weights, residuals) <= _MATRIX_SIDE
     method = levenberg_marquardt(corrections=8 if corrects else None, max_size=_MATRIX_SIDE)
     return "levenberg_marquardt", method
 
 
-@jax.jit  # Tracing anew for each call can take longer than the run.
 @with_automatic_axes
 def _residuals(loss: Structured, params: PyTree, batch: PyTree, context: PyTree) -> list[jax.Array]:
     return [term.residuals(params) for term in loss.squares_at(params, batch, context)]

@@ -11,7 +11,7 @@ from optax_ext.curvature.derivatives import Product, balanced_hessian, hessian_p
 from optax_ext.curvature.krylov import truncated_cg
 from optax_ext.vectors import divide, dot, flatten, norm, resolution
 
-_FEW_WEIGHTS = 64
+_MAX_EXACT_WEIGHTS = 64
 _MAX_PRODUCTS = 20
 
 
@@ -27,7 +27,7 @@ def is_minimum(
     params: PyTree,
     value: jax.Array,
     grad: PyTree,
-    tolerance: jax.Array,
+    tolerance: jax.Array | float,
     start_length: jax.Array,
 ) -> jax.Array:
     """True if no curvature is negative, and a Newton step would barely change loss or weights.
@@ -38,7 +38,7 @@ def is_minimum(
     # A loss is flat to rounding within the square root of epsilon from its minimum.
     accuracy = resolution(params) ** 0.5
     tolerance = jnp.maximum(tolerance, accuracy)
-    solve = _exact if weights.size <= _FEW_WEIGHTS else _estimated
+    solve = _exact if weights.size <= _MAX_EXACT_WEIGHTS else _estimated
     step, is_convex, units = solve(hessian_product(loss, params), gradient, accuracy)
 
     is_near = norm(step / units) <= tolerance * norm(weights / units)

@@ -1,12 +1,12 @@
 """A record of bounded size, however long the run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext.checks import PyTree
+from optax_ext.checks import PyTree, is_traced
 
 # Entry `i` goes to slot `i % _SLOTS`, and the stride between kept entries doubles whenever the
 # slots are full. As their number is odd, a new entry only ever replaces one that is off the stride.
@@ -21,39 +21,38 @@ class Log(NamedTuple):
     entries: PyTree
 
     @staticmethod
-    def starting_with(entry: PyTree) -> "Log":
-        entries = jax.tree.map(lambda x: jnp.broadcast_to(x, (_SLOTS + 1, *jnp.shape(x))), entry)
-        return Log(jnp.full(_SLOTS + 1, _EMPTY, jnp.int32).at[0].set(0), entries)
+    def empty(like: PyTree) -> "Log":
+        entries = jax.tree.map(lambda x: jnp.zeros((_SLOTS + 1, *x.shape), x.dtype), like)
+        return Log(jnp.full(_SLOTS + 1, _EMPTY, jnp.int32), entries)
 
     def add(self, index: jax.Array, step: jax.Array, entry: PyTree) -> "Log":
         """Records the `index`-th entry, which belongs to `step`."""
-        return self._write(jnp.where(is_kept(index), index % _SLOTS, _SLOTS), step, entry)
-
-    def ending_with(self, step: jax.Array, entry: PyTree) -> "Log":
-        """Makes this the last entry, in place of any for the same or a later step."""
-        earlier = Log(jnp.where(self.steps < step, self.steps, _EMPTY), self.entries)
-        return earlier._write(_SLOTS, step, entry)
-
-    def in_order(self) -> "Log":
-        """Sorted by step, with the last entry repeated in the unused slots."""
-        last = jnp.sum(self.steps != _EMPTY) - 1
-        order = jnp.argsort(self.steps)[jnp.minimum(jnp.arange(_SLOTS + 1), last)]
-        return jax.tree.map(lambda column: column[order], self)
-
-    def _write(self, slot: jax.Array | int, step: jax.Array, entry: PyTree) -> "Log":
+        slot = jnp.where(is_kept(index), index % _SLOTS, _SLOTS).astype(jnp.uint32)
         return jax.tree.map(
             lambda column, x: jax.lax.dynamic_update_index_in_dim(column, x, slot, 0),
             self,
             Log(step, entry),
         )
 
+    def ending_with(self, step: Any, entry: PyTree) -> "Log":
+        """Sorted by step, with this as the last entry.
+
+        On NumPy's arrays it compiles nothing, and gives just the entries. Under a trace the length
+        is fixed, so the last entry fills the unused slots.
+        """
+        xp: Any = jnp if is_traced((self, step, entry)) else np
+        steps = xp.where(self.steps < step, self.steps, _EMPTY)[:_SLOTS]
+        steps = xp.concatenate([steps, xp.asarray(step, np.int32)[None]])
+        last = xp.sum(steps != _EMPTY) - 1
+        places = xp.arange(_SLOTS + 1) if xp is jnp else np.arange(last + 1)
+        order = xp.argsort(steps)[xp.minimum(places, last)]
+
+        def column(earlier: Any, final: Any) -> Any:
+            return xp.concatenate([earlier[:_SLOTS], xp.asarray(final)[None]])[order]
+
+        return Log(steps[order], jax.tree.map(column, self.entries, entry))
+
 
 def is_kept(index: jax.Array) -> jax.Array:
     doublings = 32 - jax.lax.clz(index // _SLOTS)
     return index & ((1 << doublings) - 1) == 0
-
-
-def trimmed(steps: PyTree, *entries: PyTree) -> PyTree:
-    """The columns of an ordered log as NumPy arrays, without the repeats at the end."""
-    length = int(np.argmax(np.asarray(steps))) + 1
-    return jax.tree.map(lambda column: np.asarray(column)[:length], (steps, *entries))

@@ -1,63 +1,80 @@
-"""The compiled loop: steps come in rounds, and the stop rules look at the end of each round."""
+"""The compiled pieces of a run: its start, its steps, the verdict on where it settles, its end.
 
-import dataclasses
+The steps are the same wherever `advance` is made to pause, so a run can be stopped and resumed.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_ext.checks import PyTree, is_traced
+from optax_ext.compiling import compiled
+from optax_ext.curvature.derivatives import value_and_grad
+from optax_ext.fusion import fused
+from optax_ext.link import declaration
+from optax_ext.objectives.objective import penalty
 from optax_ext.sharding import with_automatic_axes
+from optax_ext.training.convergence import is_minimum
 from optax_ext.training.log import Log, is_kept
 from optax_ext.training.problem import Problem
 from optax_ext.training.result import History, Result, Status
-from optax_ext.training.sampling import CHEAP_STEPS
-from optax_ext.training.states import acceptance, has_costly_steps, stored_value_and_grad
-from optax_ext.training.stopping import RUNNING, EarlyStopping, Point, Progress, first_of
-from optax_ext.vectors import all_finite, changed_if
+from optax_ext.training.sampling import CHEAP_STEPS, Draw, unused_round
+from optax_ext.training.stopping import (
+    NEW,
+    RUNNING,
+    SETTLED,
+    EarlyStopping,
+    Point,
+    Progress,
+    first_of,
+    only_descends,
+    round_length,
+    status_of,
+)
+from optax_ext.vectors import all_finite, changed_if, held_still
 
 
 class Run(NamedTuple):
     point: Point
     state: PyTree
-    log: Log
-    rounds: jax.Array
     status: jax.Array
+    log: Log
     progress: Progress
     early_stopping: EarlyStopping | None
+    first_round: jax.Array | None  # The sampler's number for the run's first round.
+    draw: Draw | None
 
 
-@jax.jit
+@compiled
 @with_automatic_axes
 def start(problem: Problem, params: PyTree, state: PyTree) -> Run:
-    fresh = problem.optimizer.init(params)
-    if state is None:
-        state = fresh
-    elif jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, fresh):
+    """A run without its first loss, for which `advance` has the kernels anyway."""
+    fresh, sampler = problem.method.start(params), problem.sampler
+    if state is not None and _shapes(state) != _shapes(fresh):
         raise ValueError(
             "`state` does not belong to this optimizer and these weights. Pass the optimizer that "
             "made it, or leave `state` out to start afresh."
         )
-    if problem.sampler is None:
-        value, grad = problem.value_and_grad(params, problem.batch)
-    else:
-        value, grad = problem.value(params), None
-    point = Point(params, value, grad, jnp.int32(0))
-    early_stopping = (
-        None if problem.validation is None else EarlyStopping.starting_at(problem, point)
-    )
-    is_finite = all_finite((point, early_stopping and early_stopping.score))
+    first_round = draw = grad = None
+    if sampler is not None:
+        first_round = jnp.int32(0) if state is None else unused_round(params, state)
+        draw = Draw(jnp.int32(-1), _zeros_for(sampler.draw, problem.batch, first_round))
+    elif problem.needs_gradient:
+        grad = optax.tree.zeros_like(params)
+    point = Point(params, _zeros_for(problem.value, params), grad, jnp.int32(0))
     run = Run(
         point=point,
-        state=state,
-        log=Log.starting_with((value, problem.observe(params))),
-        rounds=jnp.int32(0),
-        status=first_of(
-            (~is_finite, Status.NON_FINITE), (value <= problem.target, Status.TARGET_REACHED)
-        ),
-        progress=Progress.starting_at(point),
-        early_stopping=early_stopping,
+        state=fresh if state is None else optax.tree.cast_like(state, fresh),
+        status=jnp.int32(NEW),
+        log=Log.empty((point.value, _zeros_for(problem.observe, params))),
+        progress=Progress.starting_at(problem, point, declaration(fresh)),
+        early_stopping=None if problem.validation is None else EarlyStopping.before(problem, point),
+        first_round=first_round,
+        draw=draw,
     )
     # Weak types would turn strong in `advance`, and its next call would compile again.
     return jax.tree.map(
@@ -65,151 +82,256 @@ def start(problem: Problem, params: PyTree, state: PyTree) -> Run:
     )
 
 
+@compiled
+@with_automatic_axes
+def restart(problem: Problem, params: PyTree, state: PyTree, saved: Run) -> Run:
+    """The run that a result was taken from."""
+    fresh = start(problem, params, state)
+    # Whether the weights of the last round are kept depends on the tolerance.
+    last = saved.point.params if saved.progress.params is None else saved.progress.params
+    progress = saved.progress._replace(params=None if fresh.progress.params is None else last)
+    saved = saved._replace(state=fresh.state, draw=fresh.draw, progress=progress)
+    if _shapes(saved) != _shapes(fresh):
+        raise ValueError(
+            "`resume` is from another kind of run. Pass the optimizer, `batch_size`, `resample`, "
+            "`validation` and `monitor` that it had, or start a new run from `result.params`."
+        )
+    return optax.tree.cast_like(saved, fresh)
+
+
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.structure(tree), list(map(jnp.shape, jax.tree.leaves(tree)))
+
+
+def _zeros_for(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, *arguments))
+
+
+@with_automatic_axes
+@fused
 def advance(problem: Problem, run: Run, until: Any) -> Run:
-    """Goes on until a stop rule holds, or a round ends at or past step `until`. Consumes `run`."""
-    return (_advance if is_traced((problem, run)) else _advance_in_place)(problem, run, until)
-
-
-@jax.jit
-@with_automatic_axes
-def _advance(problem: Problem, run: Run, until: jax.Array) -> Run:
-    def goes_on(run: Run) -> jax.Array:
-        return (run.status == RUNNING) & (run.point.step < jnp.minimum(until, problem.max_steps))
-
-    # The costly verdict waits outside the inner loop, as under `vmap` both sides of a `cond` run.
-    def until_settled(run: Run) -> Run:
-        run = jax.lax.while_loop(
-            lambda run: goes_on(run) & ~run.progress.has_settled,
-            lambda run: _round(problem, run),
-            run,
-        )
-        status, progress = jax.lax.cond(
-            (run.status == RUNNING) & run.progress.has_settled,
-            lambda: run.progress.judged(problem, run.point, run.state),
-            lambda: (run.status, run.progress),
-        )
-        return run._replace(status=status, progress=progress)
-
-    return jax.lax.while_loop(goes_on, until_settled, run)
-
-
-# A state with a dense matrix takes longer to copy than many steps do.
-_advance_in_place = jax.jit(_advance, donate_argnames="run")
-
-
-def finish(problem: Problem, run: Run) -> Result:
-    return dataclasses.replace(_finish(problem, run._replace(state=None)), state=run.state)
-
-
-@jax.jit
-@with_automatic_axes
-def _finish(problem: Problem, run: Run) -> Result:
-    params, value, _, step = run.point
-    log = run.log.ending_with(step, (value, problem.observe(params))).in_order()
-    history, score = History(log.steps, *log.entries), None
-    if run.early_stopping is not None:
-        params, score = run.early_stopping.params, run.early_stopping.score
-        scores = run.early_stopping.log.in_order()
-        history = history._replace(validation_step=scores.steps, validation=scores.entries)
-    if run.early_stopping is not None or problem.sampler is not None:
-        value = problem.value(params)
-    status = jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status)
-    # The weights that are best on the validation data may come from before the target was reached.
-    is_short = (status == Status.TARGET_REACHED) & (score is not None) & (value > problem.target)
-    status = jnp.where(is_short, jnp.int32(Status.EARLY_STOPPED), status)
-    return Result(params, value, step, status, history, run.state, score, method=None)
-
-
-def _round(problem: Problem, run: Run) -> Run:
-    point, state, log = _steps(problem, run)
-    is_finite = all_finite(point._replace(grad=None))
-    point = changed_if(~is_finite, lambda _: run.point, point)
-    if acceptance(state) is None:  # The others keep their state finite, and it may be large.
-        state = changed_if(~is_finite, lambda _: run.state, state)
-
-    rounds, early_stopping = run.rounds + 1, run.early_stopping
-    has_overfitted = jnp.zeros((), bool)
-    if early_stopping is not None:
-        early_stopping = early_stopping.after(problem, point, rounds)
-        has_overfitted = early_stopping.has_run_out(problem, point, state, rounds)
-    status = first_of(
-        (~is_finite, Status.NON_FINITE),
-        (_has_reached_target(problem, point), Status.TARGET_REACHED),
-        (has_overfitted, Status.EARLY_STOPPED),
+    """Goes on until a rule holds, or to step `until`."""
+    small_parts = run._replace(state=None, draw=None)
+    small_parts = jax.lax.cond(
+        run.status == NEW, lambda: _evaluated(problem, run), lambda: small_parts
     )
-    progress = run.progress.after(problem, run.point, point, acceptance(state), rounds)
-    return Run(point, state, log, rounds, status, progress, early_stopping)
+    # The rules are applied to a resumed run too, as its target or its patience may be new.
+    run = _with_status(problem, small_parts._replace(state=run.state, draw=run.draw))
+    if only_descends(problem, declaration(run.state)):
+        return _rounds(problem, run, until)
+
+    # The weights are checked only now and then. If they are not finite, the steps since the last
+    # check are taken again, and one fewer of them.
+    def checked_steps(carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
+        before, last = carry
+        step = before.point.step
+        after = _rounds(problem, before, step + jnp.minimum(CHEAP_STEPS, last - step))
+        is_finite = all_finite((after.point.params, after.point.value))
+        kept = before._replace(draw=None)
+        run = changed_if(~is_finite, lambda _: kept, after._replace(draw=None))
+        return run._replace(draw=after.draw), jnp.where(is_finite, last, after.point.step - 1)
+
+    run, last = jax.lax.while_loop(lambda c: _goes_on(*c), checked_steps, (run, jnp.int32(until)))
+    has_failed = (last < until) & (run.status == RUNNING)
+    return run._replace(status=jnp.where(has_failed, jnp.int32(Status.NON_FINITE), run.status))
 
 
-def _steps(problem: Problem, run: Run) -> tuple[Point, PyTree, Log]:
-    """The steps of one round."""
-    sampler, first = problem.sampler, run.point.step
-    if sampler is None:
-        length = _full_batch_round(problem, run.state)
+def _goes_on(run: Run, until: Any) -> jax.Array:
+    return (run.status == RUNNING) & (run.point.step < until)
+
+
+def _evaluated(problem: Problem, run: Run) -> Run:
+    """With its first loss. The state and the draw are left out, as a `cond` would copy them."""
+    point, progress, early_stopping = run.point, run.progress, run.early_stopping
+    if problem.sampler is None:
+        value, grad = problem.evaluate(point.params, problem.batch)
+    else:
+        value, grad = problem.value(point.params), None
+    point = point._replace(value=value, grad=grad)
+    progress = progress._replace(value=value, whole_value=value)
+    if early_stopping is not None:
+        early_stopping = early_stopping.after_round(problem, point, point.step)
+    log = run.log.add(point.step, point.step, (value, problem.observe(point.params)))
+    return Run(point, None, run.status, log, progress, early_stopping, run.first_round, None)
+
+
+def _with_status(problem: Problem, run: Run) -> Run:
+    declared = declaration(run.state)
+    status = status_of(problem, run.point, run.progress, run.early_stopping, declared)
+    return run._replace(status=status)
+
+
+def _rounds(problem: Problem, run: Run, until: Any) -> Run:
+    length = round_length(problem, declaration(run.state))
+
+    def looked(run: Run) -> tuple[Progress, EarlyStopping | None]:
+        progress = run.progress.after_round(problem, run.point, declaration(run.state))
+        if run.early_stopping is None:
+            return progress, None
+        rounds = run.point.step // length
+        return progress, run.early_stopping.after_round(problem, run.point, rounds)
+
+    def rest_of_round(run: Run) -> Run:
+        if isinstance(length, int) and length == 1:
+            run = _step(problem, run)
+            progress, early_stopping = looked(run)
+        else:
+            step = run.point.step
+            left = length - step % length
+            last = step + jnp.minimum(left, until - step)
+            run = jax.lax.while_loop(
+                lambda run: (run.point.step < last) & _is_open(problem, run.point),
+                lambda run: _step(problem, run),
+                _with_draw(problem, run, step // length),
+            )
+            progress, early_stopping = jax.lax.cond(
+                run.point.step - step == left,
+                lambda: looked(run),
+                lambda: (run.progress, run.early_stopping),
+            )
+        return _with_status(problem, run._replace(progress=progress, early_stopping=early_stopping))
+
+    return jax.lax.while_loop(lambda run: _goes_on(run, until), rest_of_round, run)
+
+
+def _is_open(problem: Problem, point: Point) -> jax.Array:
+    is_finite = jnp.isfinite(point.value)
+    return is_finite & (point.value > problem.target) if problem.sampler is None else is_finite
+
+
+def _with_draw(problem: Problem, run: Run, rounds: jax.Array) -> Run:
+    if (sampler := problem.sampler) is None or run.draw is None:
+        return run
+    # A loop that runs once or never. Under `vmap`, a `cond` would shuffle every time.
+    number = run.first_round + rounds
+    draw = jax.lax.fori_loop(
+        number + (run.draw.round_number == number),
+        number + 1,
+        lambda number, _: Draw(number, sampler.draw(problem.batch, number)),
+        run.draw,
+    )
+    return run._replace(draw=draw)
+
+
+def _step(problem: Problem, run: Run) -> Run:
+    (params, value, grad, step), sampler = run.point, problem.sampler
+    if sampler is None or run.draw is None:
+        params, state, known = problem.step(params, run.state, value, grad, problem.batch)
+        value, grad = known or problem.evaluate(params, problem.batch)
     else:
         length = sampler.round_length(problem.batch)
-        batches = sampler.batches(problem.batch, run.rounds)
-    last = first + jnp.minimum(length, problem.max_steps - first)
+        batch = sampler.batch(problem.batch, run.draw.drawn, step % length)
+        batch_value, batch_grad = problem.evaluate(params, batch)
+        params, state, _ = problem.step(params, run.state, batch_value, batch_grad, batch)
+        value += (batch_value - value) / length  # An estimate that remembers about one round.
+    point = optax.tree.cast_like(Point(params, value, grad, step + 1), run.point)
 
-    def full_batch_step(point: Point, state: PyTree) -> tuple[Point, PyTree]:
-        params, state = problem.step(point.params, state, point.value, point.grad, problem.batch)
-        value, grad = stored_value_and_grad(state, params) or problem.value_and_grad(
-            params, problem.batch
-        )
-        return optax.tree.cast_like(Point(params, value, grad, point.step + 1), point), state
-
-    def sampled_step(point: Point, state: PyTree) -> tuple[Point, PyTree]:
-        batch = batches(point.step - first)
-        value, grad = problem.value_and_grad(point.params, batch)
-        params, state = problem.step(point.params, state, value, grad, batch)
-        # The running estimate of the loss, which remembers about one round.
-        estimate = point.value + (value - point.value) / length
-        return Point(params, estimate.astype(value.dtype), None, point.step + 1), state
-
-    def goes_on(carry: tuple[Point, PyTree, Log]) -> jax.Array:
-        point, state, _ = carry
-        may_go_on = point.step < last
-        if sampler is None:
-            may_go_on &= point.value > problem.target
-            if (accepted := acceptance(state)) is not None:
-                may_go_on &= accepted | (point.step == first)
-        return may_go_on
-
-    def logged_step(carry: tuple[Point, PyTree, Log]) -> tuple[Point, PyTree, Log]:
-        point, state = (full_batch_step if sampler is None else sampled_step)(*carry[:2])
-        return point, state, _logged(problem, carry[2], point)
-
-    carry = (run.point, run.state, run.log)
-    if isinstance(length, int) and length == 1:
-        return logged_step(carry)
-    return jax.lax.while_loop(goes_on, logged_step, carry)
-
-
-def _full_batch_round(problem: Problem, state: PyTree) -> int | jax.Array:
-    if has_costly_steps(state) or problem.validation is not None:
-        return 1
-    if acceptance(state) is None:
-        return CHEAP_STEPS
-    # Such a method shows by a failed step when it is done, unless a tolerance is to stop it sooner.
-    return jnp.where(problem.tolerance > 0, 1, CHEAP_STEPS)
-
-
-def _logged(problem: Problem, log: Log, point: Point) -> Log:
     observed = None
     if problem.monitor is not None:
-        placeholder = jax.tree.map(lambda column: column[0], log.entries[1])
-        observed = jax.lax.cond(
-            is_kept(point.step), lambda: problem.observe(point.params), lambda: placeholder
-        )
-    return log.add(point.step, point.step, (point.value, observed))
+        unread = _zeros_for(problem.observe, params)
+        observed = jax.lax.cond(is_kept(point.step), problem.observe, lambda _: unread, params)
+    log = run.log.add(point.step, point.step, (point.value, observed))
+    return run._replace(point=point, state=state, log=log)
 
 
-def _has_reached_target(problem: Problem, point: Point) -> jax.Array:
-    if problem.sampler is None:
-        return point.value <= problem.target
-    # An estimate is no proof, and the loss on all data is worth its cost only for a target.
-    return jax.lax.cond(
-        problem.target > -jnp.inf,
-        lambda: problem.value(point.params) <= problem.target,
-        lambda: False,
+def judged(problem: Problem, run: Run) -> Run:
+    """A settled run with its status. If it goes on, the next verdict comes twice as late."""
+    declared = declaration(run.state)._replace(patience=0)
+    status, needed = _verdict(problem, run.point, run.progress, declared)
+    return run._replace(status=status, progress=run.progress._replace(quiet_rounds_needed=needed))
+
+
+@compiled
+@with_automatic_axes
+@fused
+def _verdict(problem: Problem, point: Point, progress: Progress, declared: Any) -> Any:
+    def minimised(params: PyTree) -> jax.Array:
+        if declared.frozen is not None:
+            params = held_still(params, jax.tree.map(jnp.logical_not, declared.frozen))
+        if declared.l2 is None:
+            return problem.value(params)
+        own = problem.loss.penalty_weight()
+        l2 = declared.l2 if own is None else jnp.maximum(declared.l2, own)
+        return problem.loss.fit(params, problem.batch, problem.context) + penalty(l2, params)
+
+    value, grad = value_and_grad(minimised, point.params)
+    tolerance = 0.0 if problem.tolerance is None else problem.tolerance
+    has_converged = is_minimum(
+        minimised, point.params, value, grad, tolerance, progress.start_length
     )
+    status = first_of(
+        (~all_finite(grad), Status.NON_FINITE),
+        (has_converged, Status.CONVERGED),
+        (progress.is_stuck(problem, point, declared), Status.STALLED),
+    )
+    needed = progress.quiet_rounds_needed
+    return status, jnp.where(status == RUNNING, 2 * needed, needed)
+
+
+@compiled
+@with_automatic_axes
+def to_the_end(problem: Problem, run: Run) -> Run:
+    """The whole run as one program, for `jit` and `vmap`."""
+
+    # The costly verdict waits outside `advance`, as under `vmap` both sides of a `cond` run.
+    def until_judged(run: Run) -> Run:
+        run = advance(problem, run, problem.max_steps)
+        return jax.lax.cond(run.status == SETTLED, lambda: judged(problem, run), lambda: run)
+
+    return jax.lax.while_loop(
+        lambda run: is_open(problem, run.status, run.point.step), until_judged, run
+    )
+
+
+def is_open(problem: Problem, status: Any, step: Any) -> Any:
+    return (status < RUNNING) | ((status == RUNNING) & (step < problem.max_steps))
+
+
+def result_of(problem: Problem, run: Run, if_open: Status, method: str | None) -> Result:
+    """Outside a trace it works on the host, and compiles nothing for most runs."""
+    point, early_stopping = run.point, run.early_stopping
+    best, observed = point if early_stopping is None else early_stopping.best, None
+    if problem.sampler is not None or problem.monitor is not None:
+        best, early_stopping, observed = _last_look(problem, point, early_stopping)
+
+    xp: Any = jnp if is_traced(run) else np
+    fetched = jax.device_get if xp is np else lambda tree: tree
+    log, entry, steps, status = fetched((run.log, (point.value, observed), point.step, run.status))
+    log = log.ending_with(steps, entry)
+    history, score = History(log.steps, *log.entries), None
+    if early_stopping is not None:
+        scores, last_score = fetched((early_stopping.log, early_stopping.last_score))
+        scores, score = scores.ending_with(steps, last_score), early_stopping.score
+        history = history._replace(validation_step=scores.steps, validation=scores.entries)
+
+    has_reached = fetched(best.value) <= problem.target
+    status = xp.where(
+        status <= RUNNING, xp.where(steps < problem.max_steps, if_open, Status.MAX_STEPS), status
+    )
+    status = xp.where((status == Status.MAX_STEPS) & has_reached, Status.TARGET_REACHED, status)
+    if early_stopping is not None:
+        # The weights that are best on the validation data may be from before the target was reached.
+        is_short = (status == Status.TARGET_REACHED) & ~has_reached
+        status = xp.where(is_short, Status.EARLY_STOPPED, status)
+    if xp is np:
+        steps, status = int(steps), Status(int(status))
+    else:
+        status = status.astype(jnp.int32)
+    rest = run._replace(state=None, draw=None)
+    return Result(best.params, best.value, steps, status, history, run.state, score, method, rest)
+
+
+@compiled
+@with_automatic_axes
+def _last_look(
+    problem: Problem, point: Point, early_stopping: EarlyStopping | None
+) -> tuple[Point, EarlyStopping | None, PyTree]:
+    """What is measured only at the end of a round, for a run that may end within one."""
+    if problem.sampler is not None and early_stopping is not None:
+        early_stopping = early_stopping.after_round(problem, point, jnp.int32(0))._replace(
+            log=early_stopping.log
+        )
+    best = point._replace(grad=None) if early_stopping is None else early_stopping.best
+    if problem.sampler is not None:
+        best = best._replace(value=problem.value(best.params))
+    return best, early_stopping, problem.observe(point.params)

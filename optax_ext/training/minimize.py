@@ -1,10 +1,11 @@
 """The training loop, for those who want none of their own."""
 
-import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from optax_ext.checks import (
@@ -16,15 +17,16 @@ from optax_ext.checks import (
     checked_weights,
     is_traced,
 )
-from optax_ext.objectives.plain import as_objective
-from optax_ext.protocol import as_pytree, optimizer_as_pytree
+from optax_ext.compiling import traced
+from optax_ext.link import Link, as_method
+from optax_ext.objectives.objective import BoundLoss, as_objective
+from optax_ext.sharding import tracing_for
 from optax_ext.training import loop
 from optax_ext.training.choice import choose_optimizer
-from optax_ext.training.log import trimmed
-from optax_ext.training.problem import Problem
-from optax_ext.training.reports import Report, advance_with_reports
-from optax_ext.training.result import History, Result, Status
-from optax_ext.training.sampling import Resampled, make_sampler
+from optax_ext.training.driver import Callback, Driver, Report, reporting
+from optax_ext.training.problem import Problem, traced_method
+from optax_ext.training.result import Result, Status
+from optax_ext.training.sampling import Resampled, drawn_batch, make_sampler
 
 _NOISY_TOLERANCE = 1e-4
 
@@ -48,8 +50,12 @@ def minimize(
     monitor: Callable[[PyTree], PyTree] | None = None,
     state: PyTree = None,
     progress: bool | Report = False,
+    max_seconds: float | None = None,
+    callback: Callback | None = None,
+    callback_every: int | None = None,
+    resume: Result | None = None,
 ) -> Result:
-    """Trains `params` in one compiled loop, which also runs under `jax.jit` and `jax.vmap`.
+    """Trains `params` in a compiled loop, which also runs under `jax.jit` and `jax.vmap`.
 
     Args:
         loss: An objective, or any function `loss(params[, batch][, context])` that gives a scalar.
@@ -69,9 +75,17 @@ def minimize(
         patience: How many steps to wait for a new low of the validation loss. The default suits
             the method.
         monitor: A function of the weights, whose values go to `result.history.monitor`.
-        state: An earlier `result.state`, to resume from.
+        state: An earlier `result.state`, for a new run that keeps what the optimizer has learned.
         progress: True shows a live bar. A function is called in its place with the step and the
             loss, about ten times a second.
+        max_seconds: The most wall time to take, without compiling.
+        callback: `callback(result)` gets the run so far, to keep or to save. True ends the run.
+        callback_every: The steps between two calls. By default it gets about ten a second.
+        resume: An earlier result of the same call. The run goes on as if it had never stopped, and
+            `max_steps` counts from its first start.
+
+    Raises:
+        Interrupted: On Ctrl-C, with the run so far as its `result`.
 
     Example:
         >>> import jax.numpy as jnp, optax_ext as ox
@@ -81,59 +95,110 @@ def minimize(
         >>> print(result.status, f"{result.params:.4f}")
         CONVERGED 3.0000
     """
-    loss, params, method = as_objective(loss), checked_weights(params), None
-    sampler = make_sampler(loss, batch, batch_size, resample, resample_every, key)
-    if batch is None and isinstance(sampler, Resampled):
-        batch = sampler.batch(0)
-    if optimizer is None:
-        method, optimizer = choose_optimizer(loss, params, batch, context, batch_size)
     if tolerance is None:
-        tolerance = 0.0 if sampler is None else _NOISY_TOLERANCE
+        tolerance = 0.0 if batch_size is None and resample is None else _NOISY_TOLERANCE
+    _check_options(tolerance, target, patience, validation, max_seconds, callback, callback_every)
+    if resume is not None:
+        params, state = _resumed(resume, state)
+    objective, params, name = as_objective(loss), checked_weights(params), None
+    sampler = make_sampler(objective, batch, batch_size, resample, resample_every, key)
+    if batch is None and isinstance(sampler, Resampled):
+        batch = drawn_batch(sampler, 0)
+
+    with tracing_for((params, batch, validation, context)):
+        step_batch = batch if sampler is None else sampler.batch_type(batch)
+        batches = [batch, step_batch] + [validation] * (validation is not None)
+        traced_loss = objective.traced(params, batches, context)
+        if optimizer is None:
+            name, optimizer = choose_optimizer(traced_loss, params, batch, context, batch_size)
+        method: Any = as_method(optimizer)
+        if isinstance(method, Link):
+            method.check(objective)
+            method = method.traced()
+        else:
+            value = BoundLoss(traced_loss, batch, context).value_type(params)
+            method = traced_method(method, objective, params, value, step_batch, context)
+        problem = Problem(
+            loss=traced_loss,
+            method=method,
+            batch=batch,
+            context=context,
+            sampler=sampler,
+            validation=validation,
+            monitor=None if monitor is None else traced(monitor, (params,)),
+            max_steps=checked_count("max_steps", max_steps, least=0),
+            target=_number(-math.inf if target is None else target),
+            tolerance=_number(tolerance) if is_traced(tolerance) or tolerance else None,
+            patience=None if patience is None else checked_count("patience", patience),
+        )
+    problem = jax.tree.map(_on_device, problem)
+    if resume is None:
+        run = loop.start(problem, params, state)
+    else:
+        run = loop.restart(problem, params, state, resume.run)
+
+    if is_traced((problem, run)):
+        _refuse_under_trace(
+            progress=progress, callback=callback, max_seconds=max_seconds is not None
+        )
+        return loop.result_of(problem, loop.to_the_end(problem, run), Status.STOPPED, name)
+    seconds = math.inf if max_seconds is None else max_seconds
+    every = None if callback_every is None else checked_count("callback_every", callback_every)
+    with reporting(progress, problem.max_steps) as report:
+        return Driver(problem, run, name, seconds, report, callback, every).result()
+
+
+def _check_options(
+    tolerance: Scalar,
+    target: Scalar | None,
+    patience: int | None,
+    validation: PyTree,
+    max_seconds: float | None,
+    callback: Callback | None,
+    callback_every: int | None,
+) -> None:
     check_non_negative("tolerance", tolerance)
     if target is not None:
         check_range("target", target, -math.inf, math.inf)
+    if max_seconds is not None:
+        check_range("max_seconds", max_seconds, 0, math.inf, "[]")
     if patience is not None and validation is None:
         raise ValueError("`patience` counts steps without a better `validation` loss. Pass both.")
-
-    problem = Problem(
-        loss=loss,
-        optimizer=optimizer_as_pytree(optimizer),
-        batch=_on_device(batch),
-        context=context,
-        sampler=sampler,
-        validation=_on_device(validation),
-        monitor=None if monitor is None else as_pytree(monitor),
-        max_steps=checked_count("max_steps", max_steps, least=0),
-        target=_number(-math.inf if target is None else target),
-        tolerance=_number(tolerance),
-        patience=0 if patience is None else checked_count("patience", patience),
-    )
-    run = loop.start(problem, params, state)
-    if progress:
-        run = advance_with_reports(problem, run, progress)
-    else:
-        run = loop.advance(problem, run, problem.max_steps)
-    return _for_python(dataclasses.replace(loop.finish(problem, run), method=method))
+    if callback is not None and not callable(callback):
+        raise TypeError(f"`callback` must be a function of a `Result`, but it is {callback!r}.")
+    if callback_every is not None and callback is None:
+        raise ValueError(
+            "`callback_every` counts the steps between calls of `callback`. Pass both."
+        )
 
 
-def _on_device(data: PyTree) -> PyTree:
-    # `device_put` refuses an array that lies on several hosts.
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), data)
+def _resumed(result: Result, state: PyTree) -> tuple[PyTree, PyTree]:
+    if not isinstance(result, Result):
+        raise TypeError(
+            f"`resume` must be a `Result` of `minimize`, not a {type(result).__name__}."
+        )
+    if state is not None:
+        raise ValueError("`resume` brings its own state. Leave `state` out.")
+    if result.run is None:
+        raise ValueError(
+            "This result is from version 0.1, which kept too little to resume. Start a new run from "
+            "it: `minimize(loss, result.params, optimizer, state=result.state)`."
+        )
+    return result.run.point.params, result.state
+
+
+def _refuse_under_trace(**options: object) -> None:
+    for name in filter(options.get, options):
+        raise ValueError(
+            f"`{name}` cannot reach Python from inside `jit` or `vmap`. Leave it out there."
+        )
+
+
+def _on_device(leaf: Any) -> Any:
+    """So that data are sent once, and not for each stretch of steps."""
+    return jax.device_put(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
 def _number(value: Scalar) -> Scalar:
     """A Python float unless it is traced, so that every kind of number compiles alike."""
     return value if isinstance(value, jax.core.Tracer) else float(value)
-
-
-def _for_python(result: Result) -> Result:
-    if is_traced(result):
-        return result
-    history = result.history
-    scores = () if history.validation is None else trimmed(*history[3:])
-    return dataclasses.replace(
-        result,
-        steps=int(result.steps),
-        status=Status(int(result.status)),
-        history=History(*trimmed(*history[:3]), *scores),
-    )

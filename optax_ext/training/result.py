@@ -24,6 +24,10 @@ class Status(enum.IntEnum):
     """Progress ended, but no minimum could be confirmed there."""
     NON_FINITE = 6
     """The loss, its gradient or the weights were NaN or infinite."""
+    TIME_LIMIT = 7
+    """The run used up `max_seconds`."""
+    STOPPED = 8
+    """The run had not ended by itself: a callback or Ctrl-C stopped it, or a callback looks on."""
 
     def __str__(self) -> str:
         return self.name
@@ -57,3 +61,13 @@ class Result:
     """The validation loss of `params`, if there were validation data."""
     method: str | None = jax.tree.static()
     """The name of the method, if `minimize` chose it."""
+    run: PyTree = dataclasses.field(default=None, repr=False)
+    """What `minimize(resume=)` needs besides `state`. Its layout is private."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """What Ctrl-C raises in `minimize`. `result` has the run so far, and can be resumed."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result

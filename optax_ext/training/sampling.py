@@ -3,24 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
+import numpy as np
 
 from optax_ext.checks import PyTree, checked_count
-from optax_ext.objectives.calling import count_examples
+from optax_ext.compiling import Traced, compiled, traced
+from optax_ext.objectives.examples import count_examples
 from optax_ext.objectives.least_squares import LeastSquares
-from optax_ext.objectives.plain import Objective
-from optax_ext.protocol import as_pytree
-from optax_ext.sharding import spread
+from optax_ext.objectives.objective import Objective
+from optax_ext.sharding import spread, traced_type
+from optax_ext.vectors import as_integers
 
 # The stop rules read all weights, so a method with cheap steps takes this many between two looks.
 # The number is odd, so that weights that swing to and fro do not seem still.
 CHEAP_STEPS = 51
-
-Batches: TypeAlias = Callable[[jax.Array], PyTree]
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +34,11 @@ class MiniBatches:
         epoch = self._epoch_length(data)
         return epoch * math.ceil(CHEAP_STEPS / epoch)
 
-    def batches(self, data: PyTree, round_number: jax.Array) -> Batches:
+    def batch_type(self, data: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: traced_type(x, (min(self.size, len(x)), *x.shape[1:])), data)
+
+    def draw(self, data: PyTree, round_number: jax.Array) -> dict[int, jax.Array]:
+        """The rows for each step, by the size of their set: terms may have different ones."""
         epoch, steps = self._epoch_length(data), self.round_length(data)
         keys = jax.random.split(jax.random.fold_in(self.key, round_number), steps // epoch)
 
@@ -44,9 +47,10 @@ class MiniBatches:
             shuffled = jax.vmap(lambda key: jnp.resize(jax.random.permutation(key, count), shape))
             return shuffled(keys).reshape(steps, -1)
 
-        # The terms of an objective may have sets of different sizes.
-        rows_of = {count: rows(count) for count in set(map(len, jax.tree.leaves(data)))}
-        return lambda step: spread(jax.tree.map(lambda leaf: leaf[rows_of[len(leaf)][step]], data))
+        return {count: rows(count) for count in set(map(len, jax.tree.leaves(data)))}
+
+    def batch(self, data: PyTree, rows: dict[int, jax.Array], step: jax.Array) -> PyTree:
+        return spread(jax.tree.map(lambda leaf: leaf[rows[len(leaf)][step]], data))
 
     def _epoch_length(self, data: PyTree) -> int:
         return math.ceil(max(map(len, jax.tree.leaves(data))) / self.size)
@@ -55,31 +59,56 @@ class MiniBatches:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Resampled:
-    """`draw(key)` gives a new batch for each round. The first is the user's, if there is one."""
+    """`resample(key)` gives a new batch for each round. The very first is the user's."""
 
     key: jax.Array
-    draw: Partial
-    every: jax.Array
+    resample: Traced
+    every: Any
 
-    def round_length(self, data: PyTree) -> jax.Array:
+    def round_length(self, data: PyTree) -> Any:
         return self.every
 
-    def batches(self, data: PyTree, round_number: jax.Array) -> Batches:
-        batch = self.batch(round_number)
+    def batch_type(self, data: PyTree) -> PyTree:
+        return data
+
+    def draw(self, data: PyTree, round_number: jax.Array) -> PyTree:
+        batch = drawn_batch(self, round_number)
         if jax.tree.map(jnp.shape, batch) != jax.tree.map(jnp.shape, data):
             raise ValueError(
                 f"`resample` gives the shapes {jax.tree.map(jnp.shape, batch)}, but `batch` has "
                 f"{jax.tree.map(jnp.shape, data)}. Make them alike, or leave `batch` out."
             )
-        batch = jax.tree.map(lambda old, new: jnp.where(round_number == 0, old, new), data, batch)
-        return lambda step: batch
 
-    @jax.jit
-    def batch(self, round_number: jax.Array | int) -> PyTree:
-        return self.draw(jax.random.fold_in(self.key, round_number))
+        def chosen(given: jax.Array, drawn: jax.Array) -> jax.Array:
+            return jnp.where(round_number == 0, given, drawn).astype(given.dtype)
+
+        return jax.tree.map(chosen, data, batch)
+
+    def batch(self, data: PyTree, drawn: PyTree, step: jax.Array) -> PyTree:
+        return drawn
+
+
+@compiled
+def drawn_batch(sampler: Resampled, round_number: Any) -> PyTree:
+    return sampler.resample(jax.random.fold_in(sampler.key, round_number))
 
 
 Sampler: TypeAlias = MiniBatches | Resampled
+
+
+class Draw(NamedTuple):
+    """What the sampler drew for one round. A run may pause within a round."""
+
+    round_number: jax.Array
+    drawn: PyTree
+
+
+def unused_round(params: PyTree, state: PyTree) -> jax.Array:
+    """A round far from the first, for a run that goes on from a state: its earlier length is unknown."""
+    numbers = (x for x in jax.tree.leaves((params, state)) if jnp.issubdtype(x.dtype, jnp.number))
+    checksum = sum(as_integers(x.real).astype(np.uint32).sum(dtype=np.uint32) for x in numbers)
+    # An odd multiple spreads nearby sums, so that two runs are unlikely to share rounds.
+    return ((checksum * np.uint32(2654435761) >> 3) + 2**29).astype(np.int32)
 
 
 def make_sampler(
@@ -95,7 +124,8 @@ def make_sampler(
         return None
     key = jax.random.key(0) if key is None else key
     if batch_size is None and resample is not None:
-        return Resampled(key, as_pytree(resample), checked_count("resample_every", resample_every))
+        every = checked_count("resample_every", resample_every)
+        return Resampled(key, traced(resample, (key,)), every)
     if resample is not None:
         raise ValueError("Pass `batch_size` or `resample`, not both: draw batches of that size.")
     if batch is None:

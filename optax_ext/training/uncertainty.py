@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree, Scalar, check_range, checked_weights
+from optax_ext.compiling import compiled, traced
 from optax_ext.curvature.derivatives import value_and_grad
-from optax_ext.curvature.linearization import Linearization
-from optax_ext.curvature.solver import Solver, checked_solver
-from optax_ext.curvature.system import RightHandSide, System
-from optax_ext.objectives.calling import checked_function, count_examples
-from optax_ext.objectives.examples import map_examples
-from optax_ext.objectives.term import Term
-from optax_ext.sharding import with_automatic_axes
+from optax_ext.curvature.jacobian import Linearization
+from optax_ext.curvature.systems import RightHandSide, Solver, System, checked_solver
+from optax_ext.objectives.examples import Term, count_examples, example_type, map_examples
+from optax_ext.objectives.objective import user_function
+from optax_ext.sharding import tracing_for, with_automatic_axes
 from optax_ext.vectors import all_finite, divide, dot, flatten, resolution, unflatten, working_dtype
 
 _ROUNDS = 6  # Of estimating the noise and the prior.
@@ -72,14 +71,26 @@ def predictive_std(
         )
     if prior_std is not None:
         check_range("prior_std", prior_std, 0, math.inf, "(]")
-    function, solver = checked_function("apply_fn", apply_fn), checked_solver(max_size=max_size)
-    arguments = jax.tree.map(jnp.asarray, (checked_weights(params), batch, inputs))
+    function, solver = (
+        user_function(_outputs, "`apply_fn`", apply_fn),
+        checked_solver(max_size=max_size),
+    )
+    params, batch, inputs = jax.tree.map(jnp.asarray, (checked_weights(params), batch, inputs))
+    count_examples(batch)
+    count_examples(inputs, "inputs")
+    with tracing_for((params, batch, inputs)):
+        model = traced(function, *((params, example_type(x)) for x in (batch[0], inputs)))
     # Nearly exact data drown the prior in the rounding of a float32 matrix.
     with jax.enable_x64(True):
-        return _std(function, *arguments, solver, prior_std, with_noise)
+        return _std(model, params, batch, inputs, solver, prior_std, with_noise)
 
 
-@jax.jit
+def _outputs(_: str, apply_fn: Callable[..., PyTree], params: PyTree, x: PyTree) -> PyTree:
+    with jax.default_matmul_precision("highest"):
+        return apply_fn(params, x)
+
+
+@compiled
 @with_automatic_axes
 @jax.default_matmul_precision("highest")
 def _std(
@@ -93,7 +104,6 @@ def _std(
 ) -> PyTree:
     given, params = params, optax.tree.cast(params, jnp.float64)
     weights, count = flatten(params), count_examples(batch)
-    count_examples(inputs, "inputs")
 
     def outputs(params: PyTree, x: PyTree) -> jax.Array:
         return flatten(apply_fn(optax.tree.cast_like(params, given), x), weights.dtype)

@@ -1,4 +1,4 @@
-"""What a model's jaxpr tells: which derivatives it has, and where its dense layers are.
+"""Finds a model's dense layers.
 
 For one example, the gradient of a dense kernel is an outer product of two short vectors. Finding
 it in the traced gradient works for any model library, and a miss costs time but never accuracy.
@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from optax_ext.checks import PyTree
+from optax_ext.jaxprs import bind, interpret, jit_body
 
 
 class Outer(NamedTuple):
@@ -23,41 +24,14 @@ class Outer(NamedTuple):
     right: jax.Array
 
 
-def has_forward_mode(function: Callable[..., Any], *arguments: PyTree) -> bool:
-    """False if `function` holds a `custom_vjp`, whose forward mode fails only at lowering."""
-
-    def holds_custom_vjp(jaxpr: core.Jaxpr) -> bool:
-        return any(eqn.primitive is primitives.custom_vjp_call_p for eqn in jaxpr.eqns) or any(
-            map(holds_custom_vjp, core.subjaxprs(jaxpr))
-        )
-
-    return not holds_custom_vjp(jax.make_jaxpr(function)(*arguments).jaxpr)
-
-
-def has_reverse_mode(function: Callable[[PyTree], jax.Array], params: PyTree) -> bool:
-    """False if the derivative passes through a `while_loop`.
-
-    Only an attempt can tell: a loop is harmless under a custom rule or away from the weights.
-    """
-    try:
-        jax.eval_shape(jax.grad(lambda params: jnp.sum(function(params))), params)
-    except ValueError as error:
-        if "while_loop" not in str(error):
-            raise
-        return False
-    return True
-
-
 def with_outer_products(
     function: Callable[..., Sequence[jax.Array]], *arguments: PyTree
 ) -> list[jax.Array | Outer | None]:
     """The outputs of `function`: as an `Outer` where possible, and as None where always zero."""
     traced = jax.make_jaxpr(function)(*arguments)
     inputs = [_Node(leaf) for leaf in jax.tree.leaves(arguments)]
-    return [
-        None if _is_zero(node) else _as_outer(node) or node.value
-        for node in _replay(traced.jaxpr, traced.consts, inputs)
-    ]
+    nodes = interpret(traced, inputs, _recorded, _constant, _body)
+    return [None if _is_zero(node) else _as_outer(node) or node.value for node in nodes]
 
 
 class _Node(NamedTuple):
@@ -66,36 +40,26 @@ class _Node(NamedTuple):
     value: Any
     eqn: core.JaxprEqn | None = None
     inputs: Sequence["_Node"] = ()
-    is_literal: bool = False
+    is_zero: bool = False
 
 
-def _replay(jaxpr: core.Jaxpr, consts: Sequence[Any], inputs: Sequence[_Node]) -> list[_Node]:
-    """Evaluates `jaxpr`, opening the bodies of `jit` and `checkpoint` and nothing else."""
-    nodes = dict(zip(jaxpr.constvars, map(_Node, consts), strict=True))
-    nodes.update(zip(jaxpr.invars, inputs, strict=True))
+def _recorded(eqn: core.JaxprEqn, operands: list[_Node]) -> list[_Node]:
+    return [_Node(value, eqn, operands) for value in bind(eqn, [x.value for x in operands])]
 
-    def read(atom: Any) -> _Node:
-        return _Node(atom.val, is_literal=True) if isinstance(atom, core.Literal) else nodes[atom]
 
-    for eqn in jaxpr.eqns:
-        operands = [read(atom) for atom in eqn.invars]
-        if eqn.primitive is primitives.jit_p:
-            outputs = _replay(eqn.params["jaxpr"].jaxpr, eqn.params["jaxpr"].consts, operands)
-        elif eqn.primitive is primitives.remat_p:
-            outputs = _replay(eqn.params["jaxpr"], [], operands)
-        else:
-            settings = eqn.primitive.get_bind_params(eqn.params)
-            with eqn.ctx.manager:
-                result = eqn.primitive.bind(*(node.value for node in operands), **settings)
-            values = result if eqn.primitive.multiple_results else [result]
-            outputs = [_Node(value, eqn, operands) for value in values]
-        nodes.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+def _constant(value: Any) -> _Node:
+    is_number = not isinstance(value, jax.Array) and jnp.ndim(value) == 0
+    return _Node(value, is_zero=is_number and bool(value == 0))
+
+
+def _body(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    is_checkpoint = eqn.primitive is primitives.remat_p
+    return core.ClosedJaxpr(eqn.params["jaxpr"], ()) if is_checkpoint else jit_body(eqn)
 
 
 def _is_zero(node: _Node) -> bool:
     if node.eqn is None:
-        return node.is_literal and jnp.ndim(node.value) == 0 and float(node.value) == 0
+        return node.is_zero
     keeps_zero = (primitives.broadcast_in_dim_p, primitives.mul_p)
     return node.eqn.primitive in keeps_zero and any(map(_is_zero, node.inputs))
 

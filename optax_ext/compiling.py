@@ -1,0 +1,143 @@
+"""Compiled programs, found by what the user's functions compute now.
+
+`jax.jit` knows a function by its identity. It misses a variable that has changed since the first
+call, compiles an equal lambda again, and keeps a program for each shape for ever. So each call here
+traces the user's functions afresh with `traced`, and `compiled` looks up the result.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+from jax.extend import core
+from jax.tree_util import Partial
+
+from optax_ext.checks import PyTree
+from optax_ext.jaxprs import fingerprint
+from optax_ext.sharding import has_explicit_axes, traced_type, type_of
+
+# A program takes some hundred memory maps, and Linux ends a process that has 65,530.
+MAX_PROGRAMS = 64
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trace:
+    signature: Hashable
+    fingerprint: Hashable = dataclasses.field(repr=False)
+    results: Any  # The structure of what the function returns.
+    program: core.ClosedJaxpr = dataclasses.field(compare=False, repr=False)
+
+    @functools.cached_property
+    def run(self) -> Callable[..., list[jax.Array]]:
+        """Under `jit`, so that JAX differentiates and batches it once for all its uses."""
+        return jax.jit(functools.partial(_evaluate, self.program))
+
+
+def _evaluate(program: core.ClosedJaxpr, *leaves: Any) -> list[jax.Array]:
+    given = iter(leaves)
+    constants = [next(given) if kept is None else kept for kept in program.consts]
+    return jax.core.eval_jaxpr(program.jaxpr, constants, *given)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A function as it was when traced. Its leaves are the arrays that it closed over."""
+
+    constants: list[list[Any]]
+    traces: tuple[_Trace, ...] = jax.tree.static()  # One for each shape of its arguments.
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        index = self._index(arguments)
+        leaves = self.traces[index].run(*self.constants[index], *jax.tree.leaves(arguments))
+        return self.traces[index].results.unflatten(leaves)
+
+    def result_types(self, *arguments: PyTree) -> PyTree:
+        trace = self.traces[self._index(arguments)]
+        return trace.results.unflatten(var.aval for var in trace.program.jaxpr.outvars)
+
+    def _index(self, arguments: PyTree) -> int:
+        return [trace.signature for trace in self.traces].index(_signature(arguments))
+
+
+def traced(function: Callable[..., PyTree], *calls: Sequence[PyTree]) -> Traced:
+    """`function` for each of these tuples of arguments, which may be types in place of arrays."""
+    if isinstance(function, Traced):
+        return function
+    function = as_pytree(function)
+    constants, traces = [], []
+    for signature, arguments in {_signature(tuple(call)): call for call in calls}.items():
+        # A new lambda, or JAX would answer with an earlier trace.
+        trace = jax.make_jaxpr(lambda f, *arguments: f(*arguments), return_shape=True)
+        program, results = trace(*jax.tree.map(traced_type, (function, *arguments)))
+        # An array on a mesh stays inside: as an argument, it would make the axes automatic.
+        kept = [x if has_explicit_axes(x) else None for x in program.consts]
+        passed = [x for x in program.consts if not has_explicit_axes(x)]
+        constants.append([*passed, *jax.tree.leaves(function)])
+        program = program.replace(consts=kept)
+        key = fingerprint(program.jaxpr), tuple(map(id, kept))
+        traces.append(_Trace(signature, key, jax.tree.structure(results), program))
+    return Traced(constants, tuple(traces))
+
+
+def as_pytree(function: Callable[..., Any]) -> Partial:
+    return function if isinstance(function, Partial) else Partial(function)
+
+
+def _signature(arguments: PyTree) -> Hashable:
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, tuple((kind.shape, kind.dtype) for kind in map(type_of, leaves))
+
+
+def compiled(function: _Function, consumes: int | tuple[int, ...] = ()) -> _Function:
+    """`jax.jit`, but only the `MAX_PROGRAMS` programs that were used last are kept.
+
+    The arguments at the places `consumes` are donated.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: PyTree) -> PyTree:
+        program, leaves = _looked_up(function, consumes, arguments)
+        return program(*leaves)
+
+    return cast(_Function, call)
+
+
+def result_types(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """`jax.eval_shape`, which traces nothing the second time."""
+    program, leaves = _looked_up(function, (), arguments)
+    return program.eval_shape(*leaves)
+
+
+def _looked_up(
+    function: Callable[..., PyTree], consumes: Any, arguments: PyTree
+) -> tuple[Any, Any]:
+    leaves, structures = zip(*map(jax.tree.flatten, arguments), strict=True)
+    types = tuple(jax.typeof(leaf) for group in leaves for leaf in group)
+    return _program(function, consumes, structures, types), leaves
+
+
+@functools.lru_cache(MAX_PROGRAMS)
+def _program(
+    function: Callable[..., PyTree], consumes: Any, structures: Any, _types: Hashable
+) -> Callable[..., PyTree]:
+    # JAX frees what it has compiled for a function once that function is gone.
+    def program(*leaves: list[Any]) -> PyTree:
+        return function(*map(jax.tree.unflatten, structures, leaves))
+
+    program.__name__ = function.__name__
+    return jax.jit(program, donate_argnums=consumes)
+
+
+def run_compiled(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """`function(*arguments)`: traced at each call, and compiled only if it is new."""
+    return _run(traced(function, arguments), arguments)
+
+
+@compiled
+def _run(function: Traced, arguments: PyTree) -> PyTree:
+    return function(*arguments)

@@ -1,0 +1,259 @@
+"""The residuals at given weights, their Jacobian's rows, and products with it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ext.checks import PyTree
+from optax_ext.curvature.outer_products import Outer, with_outer_products
+from optax_ext.jaxprs import has_forward_mode, has_reverse_mode, has_second_derivative
+from optax_ext.objectives.examples import Term, map_in_chunks, sum_over_chunks
+from optax_ext.objectives.objective import BoundLoss
+from optax_ext.sharding import replicated, spread
+from optax_ext.vectors import flatten, held_still, stepped, unflatten, working_dtype
+
+Mode: TypeAlias = Literal["forward", "reverse"]
+
+# The Jacobian's columns for one leaf of the weights: a (rows, size) matrix, an `Outer` whose
+# factors have the shapes (rows, uses, m) and (rows, uses, n), or None if they are all zero.
+Block: TypeAlias = jax.Array | Outer | None
+
+# An example with many residuals is differentiated in this many directions at a time. All at once
+# would hold that many copies of its activations.
+_DIRECTIONS_AT_ONCE = 128
+
+# Where a model has no second derivative, it is a difference of slopes this far along the step.
+_DIFFERENCE_STEP = 0.1
+
+
+class Linearization:
+    """All terms as one vector `r`, scaled so that they add `r·r` to the loss, and its Jacobian `J`.
+
+    Vectors in the space of the weights are flat.
+    """
+
+    def __init__(self, terms: Sequence[Term], params: PyTree, jacobian: str) -> None:
+        self.terms, self.params = terms, params
+        self.dtype = working_dtype(params)
+        self.weights = flatten(params)
+        self.residuals_at = jax.jit(self._residuals_at)  # Traced once for all its uses.
+        self.widths = [term.width(params) for term in terms]
+        self._has_forward = has_forward_mode(self.residuals_at, params)
+        self.modes = [self._mode(jacobian, width) for width in self.widths]
+        if self._has_reverse and jacobian != "forward":
+            self.residuals, self._pull_back = jax.vjp(self.residuals_at, params)
+        else:
+            self.residuals, self._pull_back = self.residuals_at(params), self._forward_pull_back
+
+    def _residuals_at(self, params: PyTree) -> jax.Array:
+        return _joined(
+            [
+                term.scale(width, self.dtype) * term.residuals(params).ravel().astype(self.dtype)
+                for term, width in zip(self.terms, self.widths, strict=True)
+            ]
+        )
+
+    def moved(self, step: jax.Array) -> PyTree:
+        return unflatten(stepped(self.weights, step, self.params), self.params)
+
+    def blocks_at(self, params: PyTree) -> list[list[Block]]:
+        """The whole Jacobian: for each term, a block per leaf."""
+        return [
+            jacobian_blocks(
+                term,
+                mode,
+                params,
+                spread(term.examples),
+                jnp.full(term.count, term.scale(width, self.dtype)),
+            )
+            for term, mode, width in zip(self.terms, self.modes, self.widths, strict=True)
+        ]
+
+    def pull(self, vector: jax.Array) -> jax.Array:
+        """`Jᵀ vector`."""
+        return flatten(self._pull_back(vector), self.dtype)
+
+    def push(self, direction: jax.Array, at: PyTree = None) -> jax.Array:
+        """`J direction`, with `J` taken at other weights if they are given."""
+        return self._slope(unflatten(direction, self.params), self.params if at is None else at)
+
+    def pusher(self) -> Callable[[jax.Array], jax.Array]:
+        """`push`, for many directions: it keeps the activations."""
+        if not self._has_forward:
+            return self.push
+        _, slope = jax.linearize(self.residuals_at, self.params)
+        return lambda direction: slope(unflatten(direction, self.params))
+
+    def push_twice(self, direction: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The first and the second derivative of the residuals along `direction`."""
+        tangent = unflatten(direction, self.params)
+        slope_at = functools.partial(self._slope, tangent)
+        if has_second_derivative(self.residuals_at, self.params):
+            return jax.jvp(slope_at, (self.params,), (tangent,))
+        # Not reverse over reverse: custom rules often hold solver loops or callbacks, which have
+        # no derivatives of their own.
+        ahead = optax.tree.add_scale(self.params, _DIFFERENCE_STEP, tangent)
+        slope = slope_at(self.params)
+        return slope, (slope_at(ahead) - slope) / _DIFFERENCE_STEP
+
+    @functools.cached_property
+    def _has_reverse(self) -> bool:
+        return has_reverse_mode(self.residuals_at, self.params)
+
+    def _mode(self, jacobian: str, width: int) -> Mode:
+        if jacobian == "forward" and not self._has_forward:
+            raise ValueError(
+                'A `custom_vjp` in the model has no forward mode. Use `jacobian="auto"`.'
+            )
+        if jacobian == "reverse" and not self._has_reverse:
+            raise ValueError(
+                'A `while_loop` in the model has no reverse mode. Use `jacobian="auto"`.'
+            )
+        if jacobian == "auto":
+            is_forward = not self._has_reverse or (self._has_forward and width > self.weights.size)
+        else:
+            is_forward = jacobian == "forward"
+        return "forward" if is_forward else "reverse"
+
+    def _forward_pull_back(self, vector: jax.Array) -> PyTree:
+        return jax.jacfwd(lambda params: self.residuals_at(params) @ vector)(self.params)
+
+    def _slope(self, tangent: PyTree, params: PyTree) -> jax.Array:
+        if self._has_forward:
+            return jax.jvp(self.residuals_at, (params,), (tangent,))[1]
+        return _joined(
+            [
+                term.scale(width, self.dtype) * _slope_from_rows(term, params, tangent)
+                for term, width in zip(self.terms, self.widths, strict=True)
+            ]
+        )
+
+
+def linearized(
+    loss: BoundLoss, params: PyTree, jacobian: str = "auto", free: PyTree = None
+) -> Linearization:
+    """Of a structured objective, by the weights that the optimizer sees and `free` lets move."""
+
+    def by_own_weights(term: Term) -> Term:
+        def residuals(params: PyTree, example: PyTree) -> jax.Array:
+            return term.example_residuals(whole_weights(loss, free, params), example)
+
+        return dataclasses.replace(term, example_residuals=residuals)
+
+    terms = loss.objective.squares_at(loss.with_frozen(params), loss.batch, loss.context)
+    return Linearization(list(map(by_own_weights, terms)), params, jacobian)
+
+
+def whole_weights(loss: BoundLoss, free: PyTree, params: PyTree) -> PyTree:
+    return loss.with_frozen(params if free is None else held_still(params, free))
+
+
+def jacobian_blocks(
+    term: Term, mode: Mode, params: PyTree, examples: PyTree, factors: jax.Array
+) -> list[Block]:
+    """One block per leaf, for the residuals of `examples`, each multiplied by its factor."""
+    of_example = _forward_blocks if mode == "forward" else _reverse_blocks
+    blocks = jax.vmap(functools.partial(of_example, term, params))(examples, factors)
+    return jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), blocks)
+
+
+def sum_over_rows(
+    function: Callable[[list[jax.Array | Outer]], PyTree],
+    term: Term,
+    mode: Mode,
+    params: PyTree,
+    chunk_length: int,
+    sample: float = math.inf,
+) -> PyTree:
+    """Adds up a function of the term's blocks over chunks of examples, or over about `sample`."""
+    width, dtype = term.width(params), working_dtype(params)
+    stride = max(1, int(term.count / sample))
+
+    def of_chunk(examples: PyTree, counts: jax.Array) -> PyTree:
+        factors = jnp.where(counts, term.scale(width, dtype) * stride**0.5, 0)
+        blocks = jacobian_blocks(term, mode, params, examples, factors)
+        return function(
+            [
+                jnp.zeros((len(counts) * width, leaf.size), dtype) if block is None else block
+                for block, leaf in zip(blocks, jax.tree.leaves(params), strict=True)
+            ]
+        )
+
+    return sum_over_chunks(of_chunk, term.examples, term.count, chunk_length, stride)
+
+
+def columns(block: jax.Array | Outer) -> jax.Array:
+    """The block as a plain (rows, size) matrix."""
+    if not isinstance(block, Outer):
+        return block
+    left, right = block
+    if left.shape[1] == 1:
+        return jax.lax.collapse(left[:, 0, :, None] * right[:, 0, None, :], 1)
+    return jax.lax.collapse(jnp.einsum("rkm,rkn->rmn", left, right), 1)
+
+
+def multiply(blocks: list[Block], vector: PyTree, rows: int) -> jax.Array:
+    """The product of the rows with a vector that is shaped like the weights."""
+    total = jnp.zeros(rows, working_dtype(vector))
+    for block, leaf in zip(blocks, jax.tree.leaves(vector), strict=True):
+        if isinstance(block, Outer):
+            matrix = leaf.reshape(block.left.shape[2], block.right.shape[2])
+            total += jnp.sum((block.left @ matrix) * block.right, axis=(1, 2))
+        elif block is not None:
+            total += block @ leaf.ravel()
+    return total
+
+
+def _forward_blocks(term: Term, params: PyTree, example: PyTree, factor: jax.Array) -> list[Block]:
+    weights = flatten(params)
+
+    def column(index: jax.Array) -> jax.Array:
+        direction = unflatten(jax.nn.one_hot(index, weights.size, dtype=weights.dtype), params)
+        _, slope = jax.jvp(lambda p: term.example_residuals(p, example), (params,), (direction,))
+        return factor * slope.astype(weights.dtype)
+
+    transposed = jax.lax.map(column, jnp.arange(weights.size), batch_size=_DIRECTIONS_AT_ONCE)
+    return list(jax.lax.split(transposed.T, [leaf.size for leaf in jax.tree.leaves(params)], 1))
+
+
+def _reverse_blocks(term: Term, params: PyTree, example: PyTree, factor: jax.Array) -> list[Block]:
+    residuals, pull_back = jax.vjp(lambda p: term.example_residuals(p, example), params)
+    dtype = working_dtype(params)
+
+    def compact(gradient: Block) -> Block:
+        if isinstance(gradient, Outer):
+            (uses, m), (_, n) = gradient.left.shape, gradient.right.shape
+            left, right = factor * gradient.left.astype(dtype), gradient.right.astype(dtype)
+            if uses * (m + n) < m * n:
+                return Outer(left, right)
+            return columns(Outer(left[None], right[None]))[0]
+        return None if gradient is None else factor * jnp.ravel(gradient).astype(dtype)
+
+    def row(index: jax.Array) -> list[Block]:
+        picked = jax.nn.one_hot(index, residuals.size, dtype=residuals.dtype)
+        gradients = with_outer_products(lambda c: jax.tree.leaves(pull_back(c)), picked)
+        return [compact(gradient) for gradient in gradients]
+
+    return jax.lax.map(row, jnp.arange(residuals.size), batch_size=_DIRECTIONS_AT_ONCE)
+
+
+def _joined(parts: list[jax.Array]) -> jax.Array:
+    # One gather for each term. To keep the whole split evenly would take many exchanges.
+    return jnp.concatenate(replicated(parts) if len(parts) > 1 else parts)
+
+
+def _slope_from_rows(term: Term, params: PyTree, tangent: PyTree) -> jax.Array:
+    """The term's unscaled `J tangent`, by reverse mode alone."""
+
+    def of_example(item: tuple[PyTree, jax.Array]) -> jax.Array:
+        blocks = jacobian_blocks(term, "reverse", params, *jax.tree.map(lambda x: x[None], item))
+        return multiply(blocks, tangent, term.width(params))
+
+    items = (term.examples, jnp.ones(term.count, working_dtype(params)))
+    return map_in_chunks(of_example, items, term.count, 1024).ravel()

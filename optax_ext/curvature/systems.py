@@ -1,0 +1,246 @@
+"""Three ways to solve `(JᵀJ + l2 I + damping D) x = b`, and the choice among them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.extend.core.primitives import cholesky_p
+
+from optax_ext.checks import check_choice, checked_count, checked_max_size
+from optax_ext.curvature.jacobian import Block, Linearization, columns, multiply
+from optax_ext.curvature.kronecker import kronecker_estimate
+from optax_ext.curvature.krylov import truncated_cg
+from optax_ext.curvature.tall import column_order, normal_matrix
+from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
+from optax_ext.vectors import divide, dot, norm, plus_diagonal, random_signs, unflatten
+
+Scaling: TypeAlias = Literal["identity", "marquardt"]
+Jacobian: TypeAlias = Literal["auto", "forward", "reverse"]
+
+CG_STEPS = 12
+_MAX_SIDE = 2048  # The axes of a wider layer cost more than they save.
+_PATIENCE = 16  # A solve that keeps gaining may take this many times `cg_steps`.
+
+
+class RightHandSide(NamedTuple):
+    """`b = Jᵀ residual + rest`, with `total` for `b` itself where it is already known.
+
+    On the wide side, `rest` needs Woodbury's identity, which cancels badly; `residual` does not.
+    """
+
+    residual: jax.Array
+    rest: jax.Array | None = None
+    total: jax.Array | None = None
+
+    def whole(self, linear: Linearization) -> jax.Array:
+        if self.total is not None:
+            return self.total
+        return linear.pull(self.residual) + (0 if self.rest is None else self.rest)
+
+
+Solve = Callable[[RightHandSide], jax.Array]
+
+
+class System(NamedTuple):
+    """`factorise(damping)` gives a solver, whose results are NaN if the damping is too small."""
+
+    factorise: Callable[[jax.Array], Solve]
+    trace: jax.Array  # Of `JᵀJ`.
+    metric: jax.Array | float  # The diagonal of `D`.
+    diagonal: jax.Array  # Of the matrix that is factorised, undamped, in units of the damping.
+    typical_change: Callable[[jax.Array], jax.Array]  # `‖J v‖` where the signs of `v` are random.
+    # `Σ e / (e + shift)` over the eigenvalues `e` of `JᵀJ`: how many directions the data decide.
+    effective_size: Callable[[jax.Array], jax.Array]
+    # For a shift, `v ↦ v·(JᵀJ + shift I)⁻¹v`, where a solve would give it less exactly.
+    inverse_form: Callable[[jax.Array], Callable[[jax.Array], jax.Array]] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Solver:
+    cg_steps: int
+    scaling: str = jax.tree.static()
+    jacobian: str = jax.tree.static()
+    max_size: int = jax.tree.static()
+
+    def system(self, linear: Linearization, l2: jax.Array | None) -> System:
+        """On the smaller side if that fits a matrix, and else without one."""
+        residuals, weights = linear.residuals.size, linear.weights.size
+        penalty = 0.0 if l2 is None else l2
+        # Marquardt's `D` is no outer product, so the factored `JJᵀ` has no room for it.
+        if residuals >= weights or self.scaling == "marquardt":
+            if weights <= self.max_size:
+                return _tall_system(linear, penalty, self.scaling)
+        elif residuals <= self.max_size:
+            blocks = linear.blocks_at(linear.params)
+            if _count_plain_entries(blocks) <= 4 * self.max_size**2:
+                return _wide_system(linear, blocks, penalty)
+        return _matrix_free_system(linear, penalty, self.scaling, self.max_size, self.cg_steps)
+
+
+def checked_solver(
+    scaling: Scaling = "identity",
+    jacobian: Jacobian = "auto",
+    max_size: int | None = None,
+    cg_steps: int = CG_STEPS,
+) -> Solver:
+    check_choice("scaling", scaling, ("identity", "marquardt"))
+    check_choice("jacobian", jacobian, ("auto", "forward", "reverse"))
+    steps = checked_count("cg_steps", cg_steps)
+    return Solver(steps, scaling, jacobian, checked_max_size(max_size))
+
+
+def _tall_system(linear: Linearization, l2: jax.Array | float, scaling: str) -> System:
+    pairs = zip(linear.terms, linear.modes, strict=True)
+    matrix = functools.reduce(jnp.add, [normal_matrix(*pair, linear.params) for pair in pairs])
+    order: Any = column_order(linear.params)
+    back: Any = np.argsort(order)
+    if np.all(np.diff(order) > 0):
+        order = back = ...  # Compiles no kernel.
+    diagonal = _diagonal(matrix)
+    metric = _damping_metric(diagonal + l2, scaling)
+
+    def factorise(damping: jax.Array) -> Solve:
+        solve_ordered = _cholesky_solver(matrix, l2 + damping * metric)
+        return lambda rhs: solve_ordered(rhs.whole(linear)[order])[back]
+
+    def typical_change(sizes: jax.Array) -> jax.Array:
+        return norm(jnp.sqrt(diagonal + l2) * sizes[order])
+
+    return System(
+        factorise,
+        jnp.sum(diagonal),
+        metric[back],
+        (diagonal + l2) / metric,
+        typical_change,
+        functools.partial(_effective_size, matrix),
+    )
+
+
+def _wide_system(linear: Linearization, blocks: list[list[Block]], l2: jax.Array | float) -> System:
+    rows = [term.count * width for term, width in zip(linear.terms, linear.widths, strict=True)]
+    matrix = gram_matrix(blocks, rows, linear.dtype)
+
+    def factorise(damping: jax.Array) -> Solve:
+        shift = l2 + damping
+        solve_small = _cholesky_solver(matrix, shift)
+
+        def solve(rhs: RightHandSide) -> jax.Array:
+            if rhs.rest is None:
+                return linear.pull(solve_small(rhs.residual))
+            free = rhs.rest / shift
+            # The rest is zero unless there is a penalty, or an earlier link has shaped the gradient.
+            image = jax.lax.cond(
+                free.any(), lambda: linear.push(free), lambda: jnp.zeros_like(rhs.residual)
+            )
+            return free + linear.pull(solve_small(rhs.residual - image))
+
+        return solve
+
+    def typical_change(sizes: jax.Array) -> jax.Array:
+        scale = norm(sizes)
+        squares = unflatten(divide(sizes, scale) ** 2, optax.tree.cast(linear.params, linear.dtype))
+        parts = zip(jax.tree.map(jnp.square, blocks), rows, strict=True)
+        return scale * jnp.sqrt(l2 + sum(multiply(part, squares, n).sum() for part, n in parts))
+
+    def inverse_form(shift: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        solve_small = _cholesky_solver(matrix, shift)
+
+        def form(vector: jax.Array) -> jax.Array:
+            # From the rows that made the matrix, as the difference magnifies any other rounding.
+            tree, parts = unflatten(vector, linear.params), zip(blocks, rows, strict=True)
+            image = jnp.concatenate([multiply(part, tree, n) for part, n in parts])
+            return (dot(vector, vector) - dot(image, solve_small(image))) / shift
+
+        return form
+
+    diagonal = _diagonal(matrix)
+    return System(
+        factorise,
+        jnp.sum(diagonal),
+        1.0,
+        diagonal + l2,
+        typical_change,
+        functools.partial(_effective_size, matrix),
+        inverse_form,
+    )
+
+
+def _matrix_free_system(
+    linear: Linearization, l2: jax.Array | float, scaling: str, max_size: int, cg_steps: int
+) -> System:
+    # Marquardt's `D` is diagonal only in the weights' own axes.
+    estimate = kronecker_estimate(linear, min(max_size, _MAX_SIDE) if scaling == "identity" else 0)
+    metric, trace = _damping_metric(estimate.diagonal + l2, scaling), jnp.sum(estimate.diagonal)
+    push, epsilon = linear.pusher(), jnp.finfo(linear.dtype).eps
+
+    def solve_shifted(shift: jax.Array, vector: jax.Array) -> jax.Array:
+        return truncated_cg(
+            lambda v: linear.pull(push(v)) + shift * v,
+            vector,
+            tolerance=epsilon**0.75,
+            max_products=_PATIENCE * cg_steps,
+            precondition=functools.partial(estimate.solve, shift),
+            min_products=cg_steps,
+        ).solution
+
+    def factorise(damping: jax.Array) -> Solve:
+        def solve(rhs: RightHandSide) -> jax.Array:
+            return solve_shifted(l2 + damping * metric, rhs.whole(linear))
+
+        return solve
+
+    def typical_change(sizes: jax.Array) -> jax.Array:
+        return jnp.hypot(norm(push(sizes * random_signs(sizes.shape))), l2**0.5 * norm(sizes))
+
+    def effective_size(shift: jax.Array) -> jax.Array:
+        # Hutchinson's estimate. One probe is off by about the square root of the result.
+        probe = linear.pull(random_signs(linear.residuals.shape).astype(linear.dtype))
+        return dot(probe, solve_shifted(shift, probe))
+
+    diagonal = (estimate.diagonal + l2) / metric
+    return System(factorise, trace, metric, diagonal, typical_change, effective_size)
+
+
+def _damping_metric(diagonal: jax.Array, scaling: str) -> jax.Array:
+    """`D`, from the diagonal of `JᵀJ + l2 I`."""
+    ones = jnp.ones_like(diagonal)
+    return jnp.where(diagonal > 0, diagonal, ones) if scaling == "marquardt" else ones
+
+
+def _count_plain_entries(terms: list[list[Block]]) -> int:
+    """Of the part of `J` that the wide side has to form."""
+    return sum(
+        jax.eval_shape(columns, block).size
+        for blocks in terms
+        for block in blocks
+        if block is not None and not is_cheaper_factored(block, block)
+    )
+
+
+def _effective_size(upper: jax.Array, shift: jax.Array) -> jax.Array:
+    root = jnp.sqrt(shift) * jnp.eye(len(upper), dtype=upper.dtype)
+    inverse = jax.scipy.linalg.solve_triangular(_cholesky(upper, shift), root, lower=True)
+    return jnp.sum(1 - jnp.sum(inverse**2, axis=0))
+
+
+def _cholesky_solver(
+    upper: jax.Array, shift: jax.Array | float
+) -> Callable[[jax.Array], jax.Array]:
+    return functools.partial(jax.scipy.linalg.cho_solve, (_cholesky(upper, shift), True))
+
+
+def _cholesky(upper: jax.Array, shift: jax.Array | float) -> jax.Array:
+    # The transpose is free, as LAPACK stores by columns. The bare primitive skips the clearing of
+    # the triangle that nothing reads, which takes as long as the factorisation.
+    return cholesky_p.bind(plus_diagonal(upper.T, shift))
+
+
+def _diagonal(matrix: jax.Array) -> jax.Array:
+    # `jnp.diagonal` and `jnp.trace` read the whole matrix.
+    return matrix.ravel()[:: len(matrix) + 1]
