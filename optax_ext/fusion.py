@@ -11,9 +11,10 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
@@ -29,23 +30,34 @@ _FUSED = "fused"  # The scope of what has been through here.
 
 _TINY = 64  # Entries of an array that gains nothing from a kernel of its own.
 _SHORT = 4096  # From here on, XLA's own reductions compile as quickly, and run faster.
-_LEAST_OPERATIONS = 4  # Fewer are better left to join the kernels that read them.
+_LEAST_OPERATIONS = 3  # Fewer are better left to join the kernels that read them.
 
+_BODIES = {"while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",), "scan": ("jaxpr",)}
 _PLAIN_TYPES = ("bool", "int32", "float32", "float64")
 _SIMPLE = frozenset(
-    """abs add add_any and broadcast_in_dim clamp clz concatenate convert_element_type div eq ge gt
-    integer_pow iota is_finite le lt max min mul ne neg not or pad reduce_and reduce_max reduce_min
-    reduce_or reduce_sum rem reshape rsqrt select_n shift_left sign slice split sqrt square squeeze stack
-    stop_gradient sub transpose unstack xor""".split()  # noqa: SIM905
+    """
+    abs add add_any and broadcast_in_dim clamp clz concatenate convert_element_type div eq ge gt
+    integer_pow iota is_finite le lt max min mul ne neg not or pad pow reduce_and reduce_max
+    reduce_min reduce_or reduce_sum rem reshape rsqrt select_n shift_left sign slice split sqrt
+    square squeeze stack stop_gradient sub transpose unstack xor
+    """.split()
 )
-_REDUCTIONS: dict[str, tuple[Callable[..., jax.Array], Any]] = {
-    "reduce_sum": (jax.lax.add, 0),
-    "reduce_max": (jax.lax.max, -np.inf),
-    "reduce_min": (jax.lax.min, np.inf),
-    "reduce_and": (jax.lax.min, 1),
-    "reduce_or": (jax.lax.max, 0),
+
+
+class _Reduction(NamedTuple):
+    combine: Callable[..., jax.Array]
+    start: float
+    plain: Callable[..., jax.Array]
+    mirrored: str  # Gives minus its result for minus its terms.
+
+
+_MAXIMUM = _Reduction(jax.lax.max, -np.inf, jnp.max, "reduce_min")
+_MINIMUM = _Reduction(jax.lax.min, np.inf, jnp.min, "reduce_max")
+_REDUCTIONS = {
+    "reduce_sum": _Reduction(jax.lax.add, 0, jnp.sum, "reduce_sum"),
+    **dict.fromkeys(["reduce_max", "reduce_or"], _MAXIMUM),
+    **dict.fromkeys(["reduce_min", "reduce_and"], _MINIMUM),
 }
-_BODIES = {"while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",), "scan": ("jaxpr",)}
 
 
 class _Kind(enum.IntEnum):
@@ -66,10 +78,12 @@ class _Slot:
 
 @dataclasses.dataclass(frozen=True)
 class _Operation:
-    eqn: core.JaxprEqn
+    name: str
+    apply: Callable[[list[Any]], list[Any]]
     inputs: list[_Slot]
     outputs: list[_Slot]
     turn: int
+    has_effects: bool = False
 
 
 def fused(function: _Function) -> _Function:
@@ -94,13 +108,17 @@ def _evaluate(program: core.ClosedJaxpr, *arguments: Any) -> list[Any]:
     def schedule(eqn: core.JaxprEqn, inputs: list[_Slot]) -> list[_Slot]:
         nonlocal last_effect
         is_constant = all(slot.is_constant for slot in inputs) and not eqn.effects
-        kind = _Kind.OTHER if is_constant else _kind(eqn)
+        name, kind = eqn.primitive.name, _Kind.OTHER if is_constant else _kind(eqn)
         turn = max([last_effect if eqn.effects else 0, *(slot.ready for slot in inputs)])
         turn += (kind - turn) % len(_Kind)
         last_effect = turn if eqn.effects else last_effect
-        ready = turn + (kind is _Kind.REDUCTION)
-        outputs = [_Slot(None, ready, 0, is_constant) for _ in eqn.outvars]
-        operations.append(_Operation(eqn, inputs, outputs, turn))
+        apply = functools.partial(_apply, eqn)
+        if kind is _Kind.REDUCTION:
+            totals = [_Slot(is_constant=False), _Slot(is_constant=False)]
+            operations.append(_Operation(name, apply, inputs, totals, turn))
+            inputs, turn, apply = totals, turn + 1, functools.partial(_reduced, eqn)
+        outputs = [_Slot(None, turn, 0, is_constant) for _ in eqn.outvars]
+        operations.append(_Operation(name, apply, inputs, outputs, turn, bool(eqn.effects)))
         return outputs
 
     inputs = [_Slot(argument, is_constant=False) for argument in arguments]
@@ -122,7 +140,7 @@ def _unfused_body(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
     return None if body is None or any(_is_in_scope(x, _FUSED) for x in body.eqns[:1]) else body
 
 
-def _kind(eqn: core.JaxprEqn) -> _Kind:
+def _kind(eqn: Any) -> _Kind:
     name, types = eqn.primitive.name, [var.aval for var in (*eqn.invars, *eqn.outvars)]
     if name not in _SIMPLE or any(kind.dtype.name not in _PLAIN_TYPES for kind in types):
         return _Kind.OTHER
@@ -140,7 +158,7 @@ def _needed(operations: list[_Operation], results: list[_Slot]) -> list[_Operati
     for slot in results:
         slot.last_read = np.inf
     for operation in reversed(operations):
-        if operation.eqn.effects or wanted.intersection(operation.outputs):
+        if operation.has_effects or wanted.intersection(operation.outputs):
             needed.append(operation)
             wanted.update(operation.inputs)
             for slot in operation.inputs:
@@ -148,19 +166,21 @@ def _needed(operations: list[_Operation], results: list[_Slot]) -> list[_Operati
     return needed[::-1]
 
 
-def _run_each(operations: list[_Operation]) -> None:
+def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
     def regrouped(body: core.ClosedJaxpr) -> core.ClosedJaxpr:
         return jax.make_jaxpr(functools.partial(_evaluate, body))(*body.in_avals)
 
+    bodies = {name: eqn.params[name] for name in _BODIES.get(eqn.primitive.name, ())}
+    return bind(eqn, operands, **jax.tree.map(regrouped, bodies))
+
+
+def _run_each(operations: list[_Operation]) -> None:
     for operation in operations:
-        eqn = operation.eqn
-        bodies = {name: eqn.params[name] for name in _BODIES.get(eqn.primitive.name, ())}
-        operands = [slot.value for slot in operation.inputs]
-        _fill(operation.outputs, bind(eqn, operands, **jax.tree.map(regrouped, bodies)))
+        _fill(operation.outputs, operation.apply([slot.value for slot in operation.inputs]))
 
 
 def _reduce_together(operations: list[_Operation]) -> None:
-    """One pass for each length and type. Booleans go as floats, which JAX can differentiate."""
+    """One pass for each length and type. Booleans join the floats."""
     arrays = [operation.inputs[0].value for operation in operations]
     types = {array.size: array.dtype for array in arrays if array.dtype != bool}
     groups = collections.defaultdict(list)
@@ -169,20 +189,39 @@ def _reduce_together(operations: list[_Operation]) -> None:
         groups[array.size, dtype].append(operation)
     for (_, dtype), group in groups.items():
         vectors = [operation.inputs[0].value.ravel().astype(dtype) for operation in group]
-        rules = [_REDUCTIONS[operation.eqn.primitive.name] for operation in group]
-        for operation, result in zip(group, _one_pass(vectors, rules), strict=False):
-            _fill(operation.outputs, [result.astype(operation.eqn.outvars[0].aval.dtype)])
+        names = tuple(operation.name for operation in group)
+        if len(group) == 1:  # XLA leaves a reduction as one kernel only if it has company.
+            mirrored = _REDUCTIONS[names[0]].mirrored
+            _fill(group[0].outputs, _one_pass((*names, mirrored), [vectors[0], -vectors[0]]))
+        else:
+            for operation, total in zip(group, _one_pass(names, vectors), strict=True):
+                _fill(operation.outputs, [total, None])
 
 
-def _one_pass(vectors: list[jax.Array], rules: list[tuple[Any, Any]]) -> list[jax.Array]:
-    if len(vectors) == 1:  # XLA leaves a reduction as one kernel only if it has company.
-        vectors, rules = [vectors[0], -vectors[0]], 2 * rules
+def _reduced(eqn: Any, totals: list[Any]) -> list[jax.Array]:
+    """The result of a reduction. Its mirror image is read only so that XLA keeps it."""
+    total, mirrored = totals
+    total = total if mirrored is None else jax.lax.max(total, -mirrored)
+    return [total.astype(eqn.outvars[0].aval.dtype)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _one_pass(names: tuple[str, ...], vectors: list[jax.Array]) -> list[jax.Array]:
+    rules, starts, *_ = zip(*(_REDUCTIONS[name] for name in names), strict=True)
 
     def combine(totals: list[jax.Array], terms: list[jax.Array]) -> list[jax.Array]:
-        return [rule(*pair) for (rule, _), *pair in zip(rules, totals, terms, strict=True)]
+        return [rule(*pair) for rule, *pair in zip(rules, totals, terms, strict=True)]
 
-    starts = [np.array(start, vectors[0].dtype) for _, start in rules]
-    return jax.lax.reduce(vectors, starts, combine, dimensions=(0,))
+    return jax.lax.reduce(vectors, list(np.array(starts, vectors[0].dtype)), combine, (0,))
+
+
+@_one_pass.defjvp
+def _(names: tuple[str, ...], primals: Any, tangents: Any) -> Any:
+    # JAX's own rule fails if only some of the vectors vary.
+    def one_by_one(vectors: list[jax.Array]) -> list[jax.Array]:
+        return [_REDUCTIONS[name].plain(x) for name, x in zip(names, vectors, strict=True)]
+
+    return jax.jvp(one_by_one, primals, tangents)
 
 
 def _run_as_one_kernel(operations: list[_Operation]) -> None:

@@ -181,6 +181,8 @@ def _closure(value: Any, depth: int = _CLOSURE_DEPTH) -> Hashable:
     parts: Sequence[Any]
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        if value.__module__.startswith("jax."):  # JAX's own wrapper, with a dict of arguments.
+            cells = [tuple(x.items()) if isinstance(x, dict) else x for x in cells]
         parts = [
             value.__code__,
             value.__globals__,
@@ -197,7 +199,7 @@ def _closure(value: Any, depth: int = _CLOSURE_DEPTH) -> Hashable:
     return (type(value), *(_closure(part, depth - 1) for part in parts)) if depth else _Same(value)
 
 
-def _comparable(value: Any) -> Hashable:
+def _comparable(value: Any) -> Any:
     try:
         hash(value)
     except TypeError:

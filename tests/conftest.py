@@ -25,7 +25,7 @@ def pytest_configure(config):
     # OpenBLAS's threads spin while they wait, which starves the other workers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Any other selection, such as `-m slow` or `-m ""`, compiles as a user's program does.
-    if config.option.markexpr == "not slow":
+    if config.option.markexpr.startswith("not slow"):
         flags = [
             f"--xla_backend_optimization_level={os.environ.get('LEVEL', 0)}",
             "--xla_llvm_disable_expensive_passes=true",

@@ -10,8 +10,8 @@ import pytest
 from flax import linen, serialization
 
 import optax_ext as ox
-from optax_ext.curvature.outer_products import Outer
 from optax_ext.curvature.jacobian import Linearization
+from optax_ext.curvature.outer_products import Outer
 from optax_ext.flax import TrainState, nnx_function
 from tests.helpers import flat, random_tree, train
 from tests.models import import_nnx

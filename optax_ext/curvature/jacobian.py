@@ -16,7 +16,7 @@ from optax_ext.jaxprs import has_forward_mode, has_reverse_mode, has_second_deri
 from optax_ext.objectives.examples import Term, map_in_chunks, sum_over_chunks
 from optax_ext.objectives.objective import BoundLoss
 from optax_ext.sharding import replicated, spread
-from optax_ext.vectors import flatten, held_still, stepped, unflatten, working_dtype
+from optax_ext.vectors import flatten, held_still, per_weight, stepped, unflatten, working_dtype
 
 Mode: TypeAlias = Literal["forward", "reverse"]
 
@@ -35,11 +35,18 @@ _DIFFERENCE_STEP = 0.1
 class Linearization:
     """All terms as one vector `r`, scaled so that they add `r·r` to the loss, and its Jacobian `J`.
 
-    Vectors in the space of the weights are flat.
+    Vectors in the space of the weights are flat. `J` has zero columns for the leaves that `free`
+    marks false.
     """
 
-    def __init__(self, terms: Sequence[Term], params: PyTree, jacobian: str) -> None:
-        self.terms, self.params = terms, params
+    def __init__(
+        self, terms: Sequence[Term], params: PyTree, jacobian: str, free: PyTree = None
+    ) -> None:
+        self._terms, self.params = terms, params
+        self.free = 1.0 if free is None else per_weight(free, params)
+        # Only the rows need the model changed. For products it is cheaper to mask the vector.
+        still = functools.partial(held_still, free=free)
+        self.terms = terms if free is None else [_of_other_weights(term, still) for term in terms]
         self.dtype = working_dtype(params)
         self.weights = flatten(params)
         self.residuals_at = jax.jit(self._residuals_at)  # Traced once for all its uses.
@@ -55,7 +62,7 @@ class Linearization:
         return _joined(
             [
                 term.scale(width, self.dtype) * term.residuals(params).ravel().astype(self.dtype)
-                for term, width in zip(self.terms, self.widths, strict=True)
+                for term, width in zip(self._terms, self.widths, strict=True)
             ]
         )
 
@@ -77,22 +84,22 @@ class Linearization:
 
     def pull(self, vector: jax.Array) -> jax.Array:
         """`Jᵀ vector`."""
-        return flatten(self._pull_back(vector), self.dtype)
+        return self.free * flatten(self._pull_back(vector), self.dtype)
 
     def push(self, direction: jax.Array, at: PyTree = None) -> jax.Array:
         """`J direction`, with `J` taken at other weights if they are given."""
-        return self._slope(unflatten(direction, self.params), self.params if at is None else at)
+        return self._slope(self._tangent(direction), self.params if at is None else at)
 
     def pusher(self) -> Callable[[jax.Array], jax.Array]:
         """`push`, for many directions: it keeps the activations."""
         if not self._has_forward:
             return self.push
         _, slope = jax.linearize(self.residuals_at, self.params)
-        return lambda direction: slope(unflatten(direction, self.params))
+        return lambda direction: slope(self._tangent(direction))
 
     def push_twice(self, direction: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The first and the second derivative of the residuals along `direction`."""
-        tangent = unflatten(direction, self.params)
+        tangent = self._tangent(direction)
         slope_at = functools.partial(self._slope, tangent)
         if has_second_derivative(self.residuals_at, self.params):
             return jax.jvp(slope_at, (self.params,), (tangent,))
@@ -101,6 +108,9 @@ class Linearization:
         ahead = optax.tree.add_scale(self.params, _DIFFERENCE_STEP, tangent)
         slope = slope_at(self.params)
         return slope, (slope_at(ahead) - slope) / _DIFFERENCE_STEP
+
+    def _tangent(self, direction: jax.Array) -> PyTree:
+        return unflatten(self.free * direction, self.params)
 
     @functools.cached_property
     def _has_reverse(self) -> bool:
@@ -138,20 +148,16 @@ class Linearization:
 def linearized(
     loss: BoundLoss, params: PyTree, jacobian: str = "auto", free: PyTree = None
 ) -> Linearization:
-    """Of a structured objective, by the weights that the optimizer sees and `free` lets move."""
-
-    def by_own_weights(term: Term) -> Term:
-        def residuals(params: PyTree, example: PyTree) -> jax.Array:
-            return term.example_residuals(whole_weights(loss, free, params), example)
-
-        return dataclasses.replace(term, example_residuals=residuals)
-
+    """Of a structured objective, by the weights that the optimizer sees."""
     terms = loss.objective.squares_at(loss.with_frozen(params), loss.batch, loss.context)
-    return Linearization(list(map(by_own_weights, terms)), params, jacobian)
+    terms = [_of_other_weights(term, loss.with_frozen) for term in terms]
+    return Linearization(terms, params, jacobian, free)
 
 
-def whole_weights(loss: BoundLoss, free: PyTree, params: PyTree) -> PyTree:
-    return loss.with_frozen(params if free is None else held_still(params, free))
+def _of_other_weights(term: Term, to_own: Callable[[PyTree], PyTree]) -> Term:
+    return dataclasses.replace(
+        term, example_residuals=lambda p, example: term.example_residuals(to_own(p), example)
+    )
 
 
 def jacobian_blocks(

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from optax_ext.checks import PyTree, Scalar
 from optax_ext.curvature.derivatives import value_and_grad
-from optax_ext.curvature.jacobian import Linearization, linearized, whole_weights
+from optax_ext.curvature.jacobian import Linearization, linearized
 from optax_ext.curvature.systems import RightHandSide, Solver
 from optax_ext.objectives.objective import BoundLoss
 from optax_ext.objectives.supervised import Supervised
-from optax_ext.vectors import divide, dot, flatten, norm, per_weight, projection, spacing, stepped
+from optax_ext.vectors import divide, dot, flatten, norm, projection, spacing, stepped
 
 
 class Assessment(NamedTuple):
@@ -33,14 +33,14 @@ class Model:
         self.linear = linear = linearized(loss, params, solver.jacobian, free)
         self.l2 = None if l2 is None else jnp.asarray(l2, linear.dtype)
         self.system = solver.system(linear, self.l2)
-        self.free = 1.0 if free is None else per_weight(free, params)
+        self.free = linear.free
         self.free_weights = self.free * linear.weights
 
         self._fit: _Squares | _Convex = _Squares(linear)
         if isinstance(loss.objective, Supervised):
 
             def losses_at(params: PyTree) -> jax.Array:
-                whole = whole_weights(loss, free, params)
+                whole = loss.with_frozen(params)
                 return loss.objective.example_losses(whole, loss.batch, loss.context)
 
             self._fit = _Convex(linear, losses_at)
@@ -99,7 +99,7 @@ class Model:
             decrease = -dot(linear.residuals, slope) - end_slope() / 2
             return jnp.where(is_too_short, 0, decrease + self._penalty_decrease(velocity))
 
-        # The rounding error is only an estimate: values that bear out the prediction are believed anyway.
+        # That error is only an estimate: values that bear out the prediction are believed.
         is_within_rounding = (jnp.maximum(jnp.abs(by_values), predicted) <= self._loss_error) & (
             jnp.abs(by_values - predicted) > predicted / 2
         )

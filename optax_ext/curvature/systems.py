@@ -134,7 +134,7 @@ def _wide_system(linear: Linearization, blocks: list[list[Block]], l2: jax.Array
             if rhs.rest is None:
                 return linear.pull(solve_small(rhs.residual))
             free = rhs.rest / shift
-            # The rest is zero unless there is a penalty, or an earlier link has shaped the gradient.
+            # The rest is zero without a penalty, unless an earlier link has shaped the gradient.
             image = jax.lax.cond(
                 free.any(), lambda: linear.push(free), lambda: jnp.zeros_like(rhs.residual)
             )

@@ -1,15 +1,14 @@
 """Steps scaled by the gradient's history."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optax_ext.checks import PyTree, Scalar
+from optax_ext.first_order.cpu_speed import fast_power, root_of_one_plus
 from optax_ext.first_order.rule import Rate, rule
 from optax_ext.vectors import divide
 
@@ -32,7 +31,9 @@ def scale_by_adagrad(
         return jnp.where(g == 0, 0, g * factor)
 
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
-        sums = jax.tree.map(lambda g, total: total + _power(jnp.abs(g), power), updates, state[0])
+        sums = jax.tree.map(
+            lambda g, total: total + fast_power(jnp.abs(g), power), updates, state.sum_of_squares
+        )
         return jax.tree.map(scaled, updates, sums), optax.ScaleByRssState(sums)
 
     return optax.GradientTransformation(optax.scale_by_rss(initial_accumulator_value).init, update)
@@ -144,7 +145,7 @@ def scale_by_lp_adam(
     def accumulated(g: jax.Array, root: jax.Array) -> jax.Array:
         old, new = b2 * root, filled(1, g) * jnp.abs(g)
         larger, smaller = jnp.maximum(old, new), jnp.minimum(old, new)
-        return larger * _root_of_one_plus(_power(divide(smaller, larger), p), p)
+        return larger * root_of_one_plus(fast_power(divide(smaller, larger), p), p)
 
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, LpAdamState]:
         count = optax.safe_increment(state.steps)
@@ -185,24 +186,3 @@ def lp_adam(
     return optax.chain(
         scale_by_lp_adam(p, b1, b2, eps), optax.scale_by_learning_rate(learning_rate)
     )
-
-
-def _root_of_one_plus(x: jax.Array, p: Scalar) -> jax.Array:
-    """`(1 + x)^(1/p)` for `x` in [0, 1]. In float32 a polynomial is as exact, and much quicker."""
-    if x.dtype != jnp.float32 or not isinstance(p, int | float) or p <= 2:
-        return _power(1 + x, 1 / p)
-    series = np.polynomial.Chebyshev.interpolate(
-        lambda x: np.expm1(np.log1p(x) / p) / x, 7, domain=(0, 1)
-    )
-    terms = series.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
-    return 1 + x * functools.reduce(lambda total, term: total * x + term, terms)
-
-
-def _power(base: jax.Array, exponent: Scalar) -> jax.Array:
-    """For a base that is not negative. XLA's general power is not vectorised on the CPU."""
-    if isinstance(exponent, int | float):
-        if float(exponent).is_integer():
-            return base ** int(exponent)
-        if exponent == 0.5:
-            return jnp.sqrt(base)
-    return jnp.where(base == 1, 1, jnp.exp(exponent * jnp.log(base)))

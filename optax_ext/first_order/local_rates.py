@@ -4,18 +4,33 @@
 rate. A schedule multiplies the rates as they adapt.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import Scalar, check_range, checked_count
-from optax_ext.first_order.rates import Result, Step, adapted, after, no_sign, per_weight, sign
+from optax_ext.first_order.cpu_speed import written_after
+from optax_ext.first_order.rates import Result, Step, adapted, no_sign, per_weight, sign
 from optax_ext.first_order.rule import Rate, rule
 from optax_ext.vectors import divide
 
 _UNDONE = 2  # In place of a sign, after a step that undid the one before.
+
+
+class _Streak(NamedTuple):
+    """What `sign_streak` remembers of a weight. The state holds both in one byte."""
+
+    length: jax.Array  # Agreements count up, and flips down.
+    last_sign: jax.Array
+
+    @staticmethod
+    def unpacked(byte: jax.Array) -> "_Streak":
+        return _Streak(byte >> 2, (byte & 3) - 1)
+
+    def packed(self) -> jax.Array:
+        return 4 * self.length + self.last_sign + 1
 
 
 @rule
@@ -29,18 +44,19 @@ def scale_by_sign_streak(
 ) -> optax.GradientTransformation:
     """The step of `sign_streak`, pointing uphill."""
     check_range("patience", patience, 1, 30, "[]")
-    length = jnp.asarray(checked_count("patience", patience), jnp.int8)
+    needed = jnp.asarray(checked_count("patience", patience), jnp.int8)
 
-    # One byte holds `4 · streak + sign + 1`. The streak counts agreements up and flips down.
-    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, code: jax.Array) -> Result:
-        agreement, streak = sign(g) * ((code & 3) - 1), code >> 2
-        streak = jnp.clip(jnp.where(streak * agreement > 0, streak, 0) + agreement, -length, length)
-        verdict = jnp.where(jnp.abs(streak) == length, streak, 0)
+    def leaf_rule(step: Step, g: jax.Array, gain: jax.Array, memory: jax.Array) -> Result:
+        old = _Streak.unpacked(memory)
+        agreement = sign(g) * old.last_sign
+        length = jnp.where(old.length * agreement > 0, old.length, 0) + agreement
+        streak = _Streak(jnp.clip(length, -needed, needed), sign(g))
+        verdict = jnp.where(jnp.abs(streak.length) == needed, streak.length, 0)
         gain = step.bounded(adapted(gain, verdict, eta_plus, eta_minus))
-        return step.rate * gain * g, gain, after(gain, 4 * streak + sign(g) + 1)
+        return step.rate * gain * g, gain, written_after(gain, streak.packed())
 
     def empty(leaf: jax.Array) -> jax.Array:
-        return jnp.ones_like(leaf, jnp.int8)
+        return _Streak(no_sign(leaf), no_sign(leaf)).packed()
 
     return per_weight(leaf_rule, empty, learning_rate, min_step_size, max_step_size)
 
@@ -97,7 +113,7 @@ def scale_by_delta_bar_delta(
         agreement = jnp.where(average > 0, g, jnp.where(average < 0, -g, 0))
         raised = gain + (0.1 if kappa is None else divide(jnp.asarray(kappa), step.rate))
         gain = step.bounded(jnp.where(agreement > 0, raised, adapted(gain, agreement, 1, 1 - phi)))
-        return step.rate * gain * g, gain, after(gain, theta * average + (1 - theta) * g)
+        return step.rate * gain * g, gain, written_after(gain, theta * average + (1 - theta) * g)
 
     return per_weight(leaf_rule, jnp.zeros_like, learning_rate, min_step_size, max_step_size)
 
@@ -156,7 +172,7 @@ def scale_by_super_sab(
         velocity = jnp.where(has_undone, 0, momentum * last_step) + step.rate * gain * g
         direction = jnp.where(agreement < 0, -last_step, velocity)
         new_sign = jnp.where(agreement < 0, _UNDONE, sign(g))
-        return direction, gain, (after(direction, new_sign), direction)
+        return direction, gain, (written_after(direction, new_sign), direction)
 
     def empty(leaf: jax.Array) -> Any:
         return no_sign(leaf), jnp.zeros_like(leaf)

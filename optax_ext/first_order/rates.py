@@ -1,5 +1,6 @@
 """A rate for each weight, kept as a gain on the common rate, so that it can follow a schedule."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree, Scalar
+from optax_ext.first_order.cpu_speed import clipped
 from optax_ext.first_order.rule import Rate, rate_at
 from optax_ext.vectors import working_dtype
 
@@ -64,10 +66,7 @@ def per_weight(
         if compares_losses and value is None:
             raise TypeError("This rule compares losses. Pass `value=` to `update`.")
 
-        def bounded(gain: jax.Array) -> jax.Array:
-            # XLA would repeat a `clip` in each reader, and copy the old gains to let it.
-            return jnp.where(gain > most, most, jnp.maximum(gain, least)).astype(gain.dtype)
-
+        bounded = functools.partial(clipped, least=least, most=most)
         step = Step(rate, compares_losses and value > state.last_value, bounded)
 
         gradients = jax.tree.leaves(updates)
@@ -89,14 +88,6 @@ def sign(x: jax.Array) -> jax.Array:
 
 def no_sign(leaf: jax.Array) -> jax.Array:
     return jnp.zeros_like(leaf, jnp.int8)
-
-
-def after(first: jax.Array, then: jax.Array) -> jax.Array:
-    """`then`, made to depend on `first`.
-
-    If `first` reads the array that `then` replaces, XLA copies it unless it sees this order.
-    """
-    return jnp.where(jnp.isnan(first.ravel()[:1].sum()), 0, then)
 
 
 def adapted(

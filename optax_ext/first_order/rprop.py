@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import Scalar, check_choice
-from optax_ext.first_order.rates import Result, Step, adapted, after, no_sign, per_weight, sign
+from optax_ext.first_order.cpu_speed import written_after
+from optax_ext.first_order.rates import Result, Step, adapted, no_sign, per_weight, sign
 from optax_ext.first_order.rule import Rate, rule
 
 _VARIANTS = ("irprop-", "irprop+", "rprop-", "rprop+")
@@ -33,11 +34,11 @@ def scale_by_rprop(
         gain = step.bounded(adapted(gain, agreement, eta_plus, eta_minus))
         new_sign = sign(g) if variant == "rprop-" else jnp.where(agreement < 0, 0, sign(g))
         if not undoes:
-            new_sign = after(gain, new_sign)
+            new_sign = written_after(gain, new_sign)
             return new_sign * gain * step.rate, gain, (new_sign, None)
         undone = jnp.where(step.has_loss_risen | (not compares_losses), -last_step, 0)
         direction = jnp.where(agreement < 0, undone, sign(g) * gain * step.rate)
-        return direction, gain, (after(direction, new_sign), direction)
+        return direction, gain, (written_after(direction, new_sign), direction)
 
     def empty(leaf: jax.Array) -> Any:
         return no_sign(leaf), jnp.zeros_like(leaf) if undoes else None

@@ -80,6 +80,8 @@ class Trial(NamedTuple):
     step_size: jax.Array
     value: jax.Array
     slope: jax.Array
+    has_moved: jax.Array  # False if the step is lost in the rounding of the weights.
+    step: jax.Array
     grad: jax.Array
 
 
@@ -124,7 +126,14 @@ class Line:
         self.direction = jnp.where(self.is_searchable, self._sign * direction, 0)
         # A bad batch leaves the record of the last good one.
         grad = jnp.where(self._is_finite, grad, flatten(state.grad, self.dtype))
-        self.origin = Trial(jnp.zeros_like(value), value, -jnp.abs(slope), grad)
+        self.origin = Trial(
+            jnp.zeros_like(value),
+            value,
+            -jnp.abs(slope),
+            jnp.bool(False),
+            jnp.zeros_like(grad),
+            grad,
+        )
 
         value_dtype = jax.eval_shape(self.loss, self.params).dtype
         epsilon = max(float(jnp.finfo(dtype).eps) for dtype in (value_dtype, self.dtype))
@@ -136,12 +145,14 @@ class Line:
 
     def at(self, step_size: jax.Array) -> Trial:
         """One evaluation. Where anything is not finite, the value is infinite."""
-        moved = stepped(self._weights, step_size * self.direction, self.params)
+        step = step_size * self.direction
+        moved = stepped(self._weights, step, self.params)
         value, grad = value_and_grad(self.loss, unflatten(moved, self.params))
         value, grad = value.astype(self.dtype), flatten(grad, self.dtype)
         slope = dot(grad, self.direction)
-        is_finite = all_finite((value, slope, moved))
-        return Trial(step_size, jnp.where(is_finite, value, jnp.inf), slope, grad)
+        value = jnp.where(all_finite((value, slope, moved)), value, jnp.inf)
+        has_moved = jnp.any(moved != self._weights)
+        return Trial(step_size, value, slope, has_moved, jnp.where(has_moved, step, 0), grad)
 
     def is_within_rounding(self, trial: Trial) -> jax.Array:
         return jnp.abs(trial.value - self.origin.value) <= self.rounding_error
@@ -153,9 +164,7 @@ class Line:
 
     def take(self, best: Trial, evaluations: jax.Array) -> tuple[jax.Array, LineSearchState]:
         """The step that leads to `best`, which is the origin if the search failed."""
-        old, step = self._state, best.step_size * self.direction
-        accepted = jnp.any(stepped(self._weights, step, self.params) != self._weights)
-        accepted &= best.step_size > 0
+        old, accepted = self._state, best.has_moved
         value = jnp.where(accepted, best.value, self.origin.value)
         earned = jnp.nan_to_num((self.origin.value - value) / (2 * self._rounding))
         # Noise far above the rounding error makes each search shrink until nothing changes.
@@ -163,7 +172,7 @@ class Line:
         spent = old.blurred_steps + cost * (accepted & self.is_within_rounding(best))
         spent -= jnp.clip(earned, 0, _MOST_BY_SLOPES).astype(jnp.int32)
         decrease = jnp.where(accepted, self.decrease(best), 0)
-        return jnp.where(accepted, step, 0), LineSearchState(
+        return best.step, LineSearchState(
             value=jnp.where(self._is_finite, value, old.value),
             grad=unflatten(best.grad, self.params),
             step_size=jnp.where(accepted, self._sign * best.step_size, 0),

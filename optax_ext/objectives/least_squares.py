@@ -37,7 +37,7 @@ class LeastSquares(Structured):
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "LeastSquares":
         parts = [self._parts(batch) for batch in batches]
-        functions = {
+        functions: dict[str, ResidualFn] = {
             key: traced(function, *((params, example_type(p[key][1]), context) for p in parts))
             for key, (function, _, _) in parts[0].items()
         }

@@ -28,7 +28,7 @@ class Objective:
         return _value(loss, params, batch, context)
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> Self:
-        """The same loss for arguments of these shapes, with the user's functions as they are now."""
+        """The same loss for these shapes, with the user's functions as they are now."""
         raise NotImplementedError
 
     def fit(self, params: PyTree, batch: PyTree, context: PyTree) -> jax.Array:

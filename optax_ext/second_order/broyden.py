@@ -15,7 +15,7 @@ from optax_ext.second_order.inverse_hessian import Correction, InverseHessian
 from optax_ext.vectors import all_finite, dot, flatten, largest
 
 _MOST_HEADROOM = 100
-# Up to this many weights may be a formula's, each in its own units, if they spread this much in size.
+# So few weights may be a formula's. If they spread this much in size, each has its own units.
 FORMULA_WEIGHTS, _SPREAD = 16, 50
 
 # From `b`, `h` and the number of weights, a member of the family gives `τ` and `φ`.

@@ -25,9 +25,9 @@ _DAMPING = 3e-3  # With less, long steps saturate units on noisy data.
 def scale_by_kronecker_lbfgs() -> optax.GradientTransformationExtraArgs:
     """`scale_by_lbfgs` from an estimate of `(JᵀJ)⁻¹`, in place of the identity.
 
-    Each leaf is rotated to the principal axes of its gradients, on both sides, and `JᵀJ` is taken to
-    be diagonal there. Every 20 steps, that is estimated anew from 1,024 examples, and the pairs are
-    dropped. A side longer than 1,024 is not rotated.
+    Each leaf is rotated to the principal axes of its gradients, on both sides, and `JᵀJ` is taken
+    to be diagonal there. Every 20 steps, that is estimated anew from 1,024 examples, and the pairs
+    are dropped. A side longer than 1,024 is not rotated.
 
     `update` needs `params`, and `value_fn` from `least_squares` or `supervised`. The direction
     needs a search that finds its own first trial.

@@ -23,8 +23,8 @@ from optax_ext.vectors import all_finite, flatten, norm, unflatten, working_dtyp
 
 # Nielsen doubles the growth without end, which can leap over every damping that would work.
 _MAX_FACTOR = 64
-# Half of the geodesic acceleration may be this share of the velocity, or it is past the reach of the
-# series that it comes from (Transtrum and Sethna). Corrections measure, and so reach further.
+# Half of the geodesic acceleration may be this share of the velocity, or it is past the reach of
+# the series that it comes from (Transtrum and Sethna). Corrections measure, and so reach further.
 _MAX_ACCELERATION, _MAX_CORRECTED_ACCELERATION = 0.375, 1.0
 _GOOD_GAIN_RATIO = 0.95
 

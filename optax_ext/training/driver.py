@@ -69,8 +69,8 @@ class Driver:
             is_stopped = is_due and self._calls_for_stop()
             elapsed = time.perf_counter() - self._compile_seconds - started
             numbers = seconds, elapsed, is_stopped
-            seconds, elapsed, is_stopped = largest_on_any_host(numbers, self.run.status)
-            if is_stopped or not loop.is_open(self.problem, status, step):
+            seconds, elapsed, stops = largest_on_any_host(numbers, self.run.status)
+            if stops or not loop.is_open(self.problem, status, step):
                 return Status.STOPPED
             if elapsed >= self.max_seconds:
                 return Status.TIME_LIMIT

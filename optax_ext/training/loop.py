@@ -200,7 +200,7 @@ def _is_open(problem: Problem, point: Point) -> jax.Array:
 
 
 def _with_draw(problem: Problem, run: Run, rounds: jax.Array) -> Run:
-    if (sampler := problem.sampler) is None or run.draw is None:
+    if (sampler := problem.sampler) is None or run.draw is None or run.first_round is None:
         return run
     # A loop that runs once or never. Under `vmap`, a `cond` would shuffle every time.
     number = run.first_round + rounds
@@ -310,7 +310,7 @@ def result_of(problem: Problem, run: Run, if_open: Status, method: str | None) -
     )
     status = xp.where((status == Status.MAX_STEPS) & has_reached, Status.TARGET_REACHED, status)
     if early_stopping is not None:
-        # The weights that are best on the validation data may be from before the target was reached.
+        # The weights that are best on the validation data may be from before the target.
         is_short = (status == Status.TARGET_REACHED) & ~has_reached
         status = xp.where(is_short, Status.EARLY_STOPPED, status)
     if xp is np:

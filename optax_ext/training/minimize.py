@@ -105,32 +105,36 @@ def minimize(
     if batch is None and isinstance(sampler, Resampled):
         batch = drawn_batch(sampler, 0)
 
-    with tracing_for((params, batch, validation, context)):
+    inputs = params, batch, validation, context
+    with tracing_for(inputs):
         step_batch = batch if sampler is None else sampler.batch_type(batch)
-        batches = [batch, step_batch] + [validation] * (validation is not None)
+        batches = [batch, step_batch] if validation is None else [batch, step_batch, validation]
         traced_loss = objective.traced(params, batches, context)
-        if optimizer is None:
-            name, optimizer = choose_optimizer(traced_loss, params, batch, context, batch_size)
-        method: Any = as_method(optimizer)
-        if isinstance(method, Link):
-            method.check(objective)
-            method = method.traced()
-        else:
-            value = BoundLoss(traced_loss, batch, context).value_type(params)
+        traced_monitor = None if monitor is None else traced(monitor, (params,))
+    if optimizer is None:
+        name, optimizer = choose_optimizer(traced_loss, params, batch, context, batch_size)
+    method: Any = as_method(optimizer)
+    if isinstance(method, Link):
+        method.check(objective)
+        method = method.traced()
+    else:
+        value = BoundLoss(traced_loss, batch, context).value_type(params)
+        with tracing_for(inputs):
             method = traced_method(method, objective, params, value, step_batch, context)
-        problem = Problem(
-            loss=traced_loss,
-            method=method,
-            batch=batch,
-            context=context,
-            sampler=sampler,
-            validation=validation,
-            monitor=None if monitor is None else traced(monitor, (params,)),
-            max_steps=checked_count("max_steps", max_steps, least=0),
-            target=_number(-math.inf if target is None else target),
-            tolerance=_number(tolerance) if is_traced(tolerance) or tolerance else None,
-            patience=None if patience is None else checked_count("patience", patience),
-        )
+
+    problem = Problem(
+        loss=traced_loss,
+        method=method,
+        batch=batch,
+        context=context,
+        sampler=sampler,
+        validation=validation,
+        monitor=traced_monitor,
+        max_steps=checked_count("max_steps", max_steps, least=0),
+        target=_number(-math.inf if target is None else target),
+        tolerance=_number(tolerance) if is_traced(tolerance) or tolerance else None,
+        patience=None if patience is None else checked_count("patience", patience),
+    )
     problem = jax.tree.map(_on_device, problem)
     if resume is None:
         run = loop.start(problem, params, state)
@@ -181,8 +185,8 @@ def _resumed(result: Result, state: PyTree) -> tuple[PyTree, PyTree]:
         raise ValueError("`resume` brings its own state. Leave `state` out.")
     if result.run is None:
         raise ValueError(
-            "This result is from version 0.1, which kept too little to resume. Start a new run from "
-            "it: `minimize(loss, result.params, optimizer, state=result.state)`."
+            "This result is from version 0.1, which kept too little to resume. Start a new run "
+            "from it: `minimize(loss, result.params, optimizer, state=result.state)`."
         )
     return result.run.point.params, result.state
 

@@ -64,9 +64,10 @@ def traced_method(
     except (AttributeError, TypeError, ValueError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(
-            f"The optimizer's `update` failed: {error}\n`minimize` calls it as `update(grad, state, "
-            "params, value=value, grad=grad, value_fn=loss)`. An optimizer that needs more, such as "
-            "`obj_fn`, `grad_fn` or `optax.LookaheadParams`, needs a training loop of your own."
+            f"The optimizer's `update` failed: {error}\n`minimize` calls it as "
+            "`update(grad, state, params, value=value, grad=grad, value_fn=loss)`. An optimizer "
+            "that needs more, such as `obj_fn`, `grad_fn` or `optax.LookaheadParams`, needs a "
+            "training loop of your own."
         ) from error
 
 

@@ -46,7 +46,6 @@ class History(NamedTuple):
     validation: Any = None
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Result:
     """The outcome of `minimize`. Under `jit` or `vmap`, `steps` and `status` are arrays."""
@@ -59,10 +58,26 @@ class Result:
     state: PyTree = dataclasses.field(repr=False)
     validation: jax.Array | None
     """The validation loss of `params`, if there were validation data."""
-    method: str | None = jax.tree.static()
+    method: str | None
     """The name of the method, if `minimize` chose it."""
     run: PyTree = dataclasses.field(default=None, repr=False)
     """What `minimize(resume=)` needs besides `state`. Its layout is private."""
+
+
+def _flatten_with_keys(result: Result) -> tuple[list[tuple[Any, PyTree]], Any]:
+    # A result without `run` has the structure that version 0.1 saved.
+    absent = ("method", "run") if result.run is None else ("method",)
+    names = tuple(field.name for field in dataclasses.fields(result) if field.name not in absent)
+    parts = [(jax.tree_util.GetAttrKey(name), getattr(result, name)) for name in names]
+    return parts, (names, result.method)
+
+
+def _unflatten(static: Any, parts: Any) -> Result:
+    names, method = static
+    return Result(**dict(zip(names, parts, strict=True)), method=method)
+
+
+jax.tree_util.register_pytree_with_keys(Result, _flatten_with_keys, _unflatten)
 
 
 class Interrupted(KeyboardInterrupt):

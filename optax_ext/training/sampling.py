@@ -104,9 +104,9 @@ class Draw(NamedTuple):
 
 
 def unused_round(params: PyTree, state: PyTree) -> jax.Array:
-    """A round far from the first, for a run that goes on from a state: its earlier length is unknown."""
+    """Where a run starts that goes on from a state, which does not tell what rounds it has seen."""
     numbers = (x for x in jax.tree.leaves((params, state)) if jnp.issubdtype(x.dtype, jnp.number))
-    checksum = sum(as_integers(x.real).astype(np.uint32).sum(dtype=np.uint32) for x in numbers)
+    checksum: Any = sum(as_integers(x.real).astype(np.uint32).sum(dtype=np.uint32) for x in numbers)
     # An odd multiple spreads nearby sums, so that two runs are unlikely to share rounds.
     return ((checksum * np.uint32(2654435761) >> 3) + 2**29).astype(np.int32)
 

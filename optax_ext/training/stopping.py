@@ -1,4 +1,4 @@
-"""The rules that end a run. They look at the end of each round, which is a fixed number of steps."""
+"""The rules that end a run. They look at the end of each round: a fixed number of steps."""
 
 from typing import Any, NamedTuple
 

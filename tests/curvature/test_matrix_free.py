@@ -12,12 +12,19 @@ import numpy as np
 import pytest
 
 import optax_ext as ox
+from optax_ext.curvature.jacobian import Linearization
 from optax_ext.curvature.kronecker import kronecker_estimate
 from optax_ext.curvature.krylov import truncated_cg
-from optax_ext.curvature.jacobian import Linearization
 from tests import models
+from tests.curvature.test_systems import (
+    DAMPING,
+    MODELS,
+    TOLERANCE,
+    check_step,
+    examples,
+    first_step,
+)
 from tests.helpers import DenseReference, doubled, random_tree, relative_error
-from tests.test_paths import DAMPING, MODELS, TOLERANCE, check_step, examples, first_step
 
 FREE = {"max_size": 24, "cg_steps": 60}  # Large enough for the sides of the layers.
 QUICK = ["linen, convolution"]
@@ -147,7 +154,7 @@ print(json.dumps([peak, values.tolist()]))
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads `/proc`")
 def test_100_000_examples_and_weights_train_in_under_3_gb():
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     output = subprocess.check_output([sys.executable, "-c", LARGE_RUN], cwd=root)
     peak, values = json.loads(output)
     print(f"Peak memory {peak / 1e9:.2f} GB, losses {values}")

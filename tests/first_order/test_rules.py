@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import optax_ext as ox
 from optax_ext.flax import MLP
-from tests import first_order_formulas as formulas
+from tests.first_order import formulas
 from tests.helpers import flat, random_tree, train
 
 RULES = [

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import optax_ext as ox
 from optax_ext.curvature import wide
-from optax_ext.curvature.outer_products import Outer
 from optax_ext.curvature.jacobian import Linearization
+from optax_ext.curvature.outer_products import Outer
 from optax_ext.flax import MLP
 from tests import models
 from tests.helpers import DenseReference, flat, random_tree, relative_error, training_step
