@@ -5,7 +5,18 @@ from pathlib import Path
 
 import jax
 
-from bench import accuracy, burgers, compiling, nist, pairs, predictions, race, rules, step
+from bench import (
+    accuracy,
+    burgers,
+    compiling,
+    first_call,
+    nist,
+    pairs,
+    predictions,
+    race,
+    rules,
+    step,
+)
 from bench.runner import measure_here, run_case, table
 
 SUITES = {
@@ -13,6 +24,7 @@ SUITES = {
     "race": race.SUITE,
     "burgers": burgers.SUITE,
     "compiling": compiling.SUITE,
+    "first-call": first_call.SUITE,
     "pairs": pairs.SUITE,
     "rules": rules.SUITE,
     "nist": nist.SUITE,

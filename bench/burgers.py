@@ -1,6 +1,5 @@
 """The time until a physics-informed network is near the known solution of Burgers' equation."""
 
-import math
 import time
 
 from bench import tasks
@@ -13,14 +12,16 @@ _STEPS_BETWEEN_LOOKS = 250
 
 def measure(case: str, name: str, seed: int, limit: float) -> Figures:
     task = tasks.burgers(0.0, seed)
-    assert task.error is not None
-    solver, state, error, steps = Ours(task), None, math.inf, 0
-    started = time.perf_counter()
-    while error > CASES[case] and time.perf_counter() - started < limit:
-        result = solver.minimize(max_steps=_STEPS_BETWEEN_LOOKS, state=state)
-        solver.params, state, steps = result.params, result.state, steps + result.steps
-        error = float(task.error(result.params))
-    return {"seconds": time.perf_counter() - started, "steps": steps, "error": error}
+    error, started = task.error, time.perf_counter()
+    assert error is not None
+    result = Ours(task).minimize(
+        max_steps=10**9,
+        max_seconds=limit,
+        callback=lambda result: error(result.params) <= CASES[case],
+        callback_every=_STEPS_BETWEEN_LOOKS,
+    )
+    seconds = time.perf_counter() - started
+    return {"seconds": seconds, "steps": result.steps, "error": float(error(result.params))}
 
 
 SUITE = Suite(

@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 
 from bench import pairs, race, tasks
 from bench.runner import Figures, Suite
-from bench.solvers.base import Solver, ignore
+from bench.solvers.base import Solver
 from bench.solvers.ours import Ours
 
 _LM = ("nlls-gram", "Optimistix LM", "JAXopt LM")
@@ -25,15 +24,14 @@ def measure(case: str, name: str, seed: int, limit: float) -> Figures:
     solver = Ours(task, case) if name.startswith("ox") else PEERS[case][name](task)
     if isinstance(solver, Ours):
         solver.optimizer.init(task.params)  # As the peers' states are made before the clock starts.
-    call = partial(solver.race, 0, 0, ignore) if name == "ox, minimize" else solver.step
     started = time.perf_counter()
-    call()
+    solver.step()
     return {"seconds": time.perf_counter() - started}
 
 
 SUITE = Suite(
     cases=list(PEERS),
-    solvers=lambda case: ["ox", "ox, minimize", *(name for name in PEERS[case] if name != "SciPy")],
+    solvers=lambda case: ["ox", *(name for name in PEERS[case] if name != "SciPy")],
     measure=measure,
     columns={
         "seconds": ("First call", "{:.2f} s".format),

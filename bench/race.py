@@ -120,6 +120,7 @@ SUITE = Suite(
         "gigabytes": ("Memory", "{:.1f} GB".format),
         "error": ("Held-out error", "{:.2g}".format),
         "ratio": ("Against the fastest peer", "{:.1f}×".format),
+        "first ratio": ("First call against the quickest", "{:.1f}×".format),
     },
     limit=lambda case: 90 if case == "Burgers" else 20,
     plot=plots.curves,

@@ -82,7 +82,8 @@ def run_case(
 ) -> dict[str, Figures]:
     """The median figures of each solver. Solvers take turns, so that drift hits all alike.
 
-    A peer that is far behind the fastest one is stopped. Only contenders get further seeds.
+    A peer whose run alone is far behind the quickest first call is stopped.
+    Only contenders get further seeds.
     """
     runs: dict[str, list[Figures]] = {solver: [] for solver in solvers}
     for seed in range(seeds):
@@ -93,7 +94,7 @@ def run_case(
                 continue
             earlier.append(measure_apart(name, case, solver, seed, allowed, timeout))
             if not _is_ours(solver):
-                fastest = min(fastest, earlier[-1].get("seconds", math.inf))
+                fastest = min(fastest, _time(earlier[-1], "first call"))
     return {solver: _median(figures) for solver, figures in runs.items()}
 
 
@@ -101,21 +102,30 @@ def _is_ours(solver: str) -> bool:
     return solver.startswith("ox")
 
 
+def _time(figures: Figures, key: str) -> float:
+    return figures.get(key, figures.get("seconds", math.inf))
+
+
 def _is_out(solver: str, runs: dict[str, list[Figures]]) -> bool:
-    """Whether a peer was far behind the fastest one on the first seed, and not the runner-up."""
-    results = {
-        peer: (first.get("seconds", math.inf), first.get("loss", math.inf))
-        for peer, (first, *_) in runs.items()
-        if not _is_ours(peer)
-    }
-    if _is_ours(solver) or solver in sorted(results, key=results.__getitem__)[:_CONTENDERS]:
-        return False
-    return results[solver][0] > _FAR_BEHIND * min(results.values())[0]
+    """Whether a peer was far behind on the first seed and no runner-up, by either time."""
+
+    def is_behind(key: str) -> bool:
+        results = {
+            peer: (_time(first, key), first.get("loss", math.inf))
+            for peer, (first, *_) in runs.items()
+            if not _is_ours(peer)
+        }
+        is_contender = solver in sorted(results, key=results.__getitem__)[:_CONTENDERS]
+        return not is_contender and results[solver][0] > _FAR_BEHIND * min(results.values())[0]
+
+    return not _is_ours(solver) and is_behind("seconds") and is_behind("first call")
 
 
 def table(suite: Suite, results: dict[str, Figures]) -> str:
+    ratios = {"ratio": "seconds", "first ratio": "first call"}
     results = {
-        name: figures | {"ratio": _ratio(name, results)} for name, figures in results.items()
+        name: figures | {ratio: _ratio(name, results, key) for ratio, key in ratios.items()}
+        for name, figures in results.items()
     }
     columns = {
         key: column
@@ -143,12 +153,10 @@ def _median(runs: list[Figures]) -> Figures:
     return {key: median(key) for key in runs[0]}
 
 
-def _ratio(solver: str, results: dict[str, Figures]) -> float | None:
+def _ratio(solver: str, results: dict[str, Figures], key: str) -> float | None:
     peers = [
-        figures["seconds"]
-        for peer, figures in results.items()
-        if not _is_ours(peer) and "seconds" in figures
+        figures[key] for peer, figures in results.items() if not _is_ours(peer) and key in figures
     ]
-    if not _is_ours(solver) or not peers or "seconds" not in results[solver]:
+    if not _is_ours(solver) or not peers or key not in results[solver]:
         return None
-    return min(peers) / results[solver]["seconds"]
+    return min(peers) / results[solver][key]

@@ -28,7 +28,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 ANY_ORDER = "any_order"  # A sum in a scope of this name may be added up term by term.
 _FUSED = "fused"  # The scope of what has been through here.
 
-_TINY = 64  # Entries of an array that gains nothing from a kernel of its own.
+_TINY = 12  # Entries of an array that gains nothing from a kernel of its own.
 _SHORT = 4096  # From here on, XLA's own reductions compile as quickly, and run faster.
 _LEAST_OPERATIONS = 3  # Fewer are better left to join the kernels that read them.
 

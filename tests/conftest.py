@@ -16,6 +16,9 @@ settings.register_profile(
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
+settings.register_profile(
+    "wide", settings.get_profile("seeded"), derandomize=False, max_examples=300
+)
 settings.load_profile("seeded")
 
 

@@ -1,7 +1,6 @@
 """This library, through `update` and through `minimize`."""
 
 import functools
-import time
 from typing import Any
 
 import jax
@@ -11,10 +10,6 @@ import optax
 import optax_ext as ox
 from bench import tasks
 from bench.solvers.base import Finish, Watch
-
-
-class _OutOfTimeError(Exception):
-    pass
 
 
 def objective(task: tasks.Task) -> tuple[Any, Any]:
@@ -55,25 +50,12 @@ class Ours:
         return ox.minimize(self.loss, self.params, self.optimizer, batch=self.batch, **options)
 
     def race(self, target: float, seconds: float, watch: Watch) -> Finish:
-        deadline, steps = time.perf_counter() + seconds, 0
-
-        def weights() -> tasks.Layers:
-            # `progress` shows no weights, so the run is repeated up to here.
-            return self.minimize(max_steps=steps).params
-
         def report(step: int, value: float) -> None:
-            nonlocal steps
-            steps = step
-            watch(value, weights)
-            if time.perf_counter() > deadline and value > target and seconds > 0:
-                raise _OutOfTimeError(Finish(value, step))
+            # `progress` shows no weights, so the run would be repeated up to here.
+            watch(value, lambda: self.minimize(max_steps=step).params)
 
-        try:
-            result = self.minimize(
-                target=target, max_steps=10**9 if seconds else 2, progress=report
-            )
-        except _OutOfTimeError as late:
-            return late.args[0]
+        length = {"max_steps": 10**9, "max_seconds": seconds} if seconds else {"max_steps": 2}
+        result = self.minimize(target=target, progress=report, **length)
         watch(float(result.value), lambda: result.params)
         return Finish(float(result.value), result.steps)
 
