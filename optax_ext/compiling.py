@@ -5,8 +5,11 @@ call, compiles an equal lambda again, and keeps a program for each shape for eve
 traces the user's functions afresh with `traced`, and `compiled` looks up the result.
 """
 
+import contextvars
 import dataclasses
 import functools
+import time
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -15,26 +18,32 @@ from jax.extend import core
 from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree
-from optax_ext.jaxprs import fingerprint
+from optax_ext.jaxprs import fingerprint, has_custom_rules
 from optax_ext.sharding import has_explicit_axes, traced_type, type_of
 
 # A program takes some hundred memory maps, and Linux ends a process that has 65,530.
 MAX_PROGRAMS = 64
 
+_seconds_compiling = contextvars.ContextVar("seconds_compiling", default=0.0)
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Trace:
+    """There is one for each computation, so it can be compared by identity."""
+
     signature: Hashable
-    fingerprint: Hashable = dataclasses.field(repr=False)
     results: Any  # The structure of what the function returns.
-    program: core.ClosedJaxpr = dataclasses.field(compare=False, repr=False)
+    program: core.ClosedJaxpr = dataclasses.field(repr=False)
 
     @functools.cached_property
     def run(self) -> Callable[..., list[jax.Array]]:
         """Under `jit`, so that JAX differentiates and batches it once for all its uses."""
         return jax.jit(functools.partial(_evaluate, self.program))
+
+
+_traces: weakref.WeakValueDictionary[Hashable, _Trace] = weakref.WeakValueDictionary()
 
 
 def _evaluate(program: core.ClosedJaxpr, *leaves: Any) -> list[jax.Array]:
@@ -78,10 +87,22 @@ def traced(function: Callable[..., PyTree], *calls: Sequence[PyTree]) -> Traced:
         kept = [x if has_explicit_axes(x) else None for x in program.consts]
         passed = [x for x in program.consts if not has_explicit_axes(x)]
         constants.append([*passed, *jax.tree.leaves(function)])
-        program = program.replace(consts=kept)
-        key = fingerprint(program.jaxpr), tuple(map(id, kept))
-        traces.append(_Trace(signature, key, jax.tree.structure(results), program))
+        traces.append(
+            _interned(signature, jax.tree.structure(results), program.replace(consts=kept))
+        )
     return Traced(constants, tuple(traces))
+
+
+def _interned(signature: Hashable, results: Any, program: core.ClosedJaxpr) -> _Trace:
+    computation = fingerprint(program.jaxpr)
+    key = signature, results, computation, tuple(map(id, program.consts))
+    known = _traces.get(key)
+    # JAX runs a custom rule's Python when it needs it, so an earlier trace's may have changed.
+    if known is None or (
+        has_custom_rules(program.jaxpr) and fingerprint(known.program.jaxpr) != computation
+    ):
+        known = _traces[key] = _Trace(signature, results, program)
+    return known
 
 
 def as_pytree(function: Callable[..., Any]) -> Partial:
@@ -101,10 +122,19 @@ def compiled(function: _Function, consumes: int | tuple[int, ...] = ()) -> _Func
 
     @functools.wraps(function)
     def call(*arguments: PyTree) -> PyTree:
+        misses, before = _program.cache_info().misses, run_clock()
         program, leaves = _looked_up(function, consumes, arguments)
-        return program(*leaves)
+        results = program(*leaves)
+        if _program.cache_info().misses != misses:
+            _seconds_compiling.set(time.perf_counter() - before)
+        return results
 
     return cast(_Function, call)
+
+
+def run_clock() -> float:
+    """In seconds. It stands still during the first call of each program, which compiles it."""
+    return time.perf_counter() - _seconds_compiling.get()
 
 
 def result_types(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:

@@ -20,8 +20,7 @@ Value = TypeVar("Value")
 _HIGHEST_DERIVATIVE = 2  # That any method takes of a loss.
 _RULE_PARAMETERS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 _CLOSURE_DEPTH = 6  # A function may close over itself.
-_fingerprints: weakref.WeakKeyDictionary[core.Jaxpr, dict[int, Hashable]]
-_fingerprints = weakref.WeakKeyDictionary()
+_of_jitted: weakref.WeakKeyDictionary[Any, dict[int, Hashable]] = weakref.WeakKeyDictionary()
 
 
 def interpret(
@@ -68,6 +67,10 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield from equations(inner)
 
 
+def has_custom_rules(jaxpr: core.Jaxpr) -> bool:
+    return any(eqn.primitive in _DERIVATIVES for eqn in equations(jaxpr))
+
+
 def has_forward_mode(function: Callable[..., Any], *arguments: PyTree) -> bool:
     """False if `function` holds a `custom_vjp`, whose forward mode fails only at lowering."""
     inside = equations(jax.make_jaxpr(function)(*arguments).jaxpr)
@@ -90,8 +93,7 @@ def has_reverse_mode(function: Callable[[PyTree], jax.Array], params: PyTree) ->
 
 def has_second_derivative(function: Callable[[PyTree], jax.Array], params: PyTree) -> bool:
     """In forward mode. A custom rule may get its slope from a callback, which has none."""
-    inside = equations(jax.make_jaxpr(function)(params).jaxpr)
-    if not any(eqn.primitive in _DERIVATIVES for eqn in inside):
+    if not has_custom_rules(jax.make_jaxpr(function)(params).jaxpr):
         return True
     try:
         jax.eval_shape(
@@ -104,9 +106,6 @@ def has_second_derivative(function: Callable[[PyTree], jax.Array], params: PyTre
 
 def fingerprint(jaxpr: core.Jaxpr, order: int = _HIGHEST_DERIVATIVE) -> Hashable:
     """Equal for programs that compute the same, up to this derivative, from equal constants."""
-    known = _fingerprints.setdefault(jaxpr, {})
-    if order in known:
-        return known[order]
     numbers: dict[Any, int] = {}
 
     def defined(variables: Sequence[Any]) -> Hashable:
@@ -120,11 +119,15 @@ def fingerprint(jaxpr: core.Jaxpr, order: int = _HIGHEST_DERIVATIVE) -> Hashable
 
     inputs = defined([*jaxpr.constvars, *jaxpr.invars])
     steps = [(_operation(eqn, order), used(eqn.invars), defined(eqn.outvars)) for eqn in jaxpr.eqns]
-    known[order] = inputs, tuple(steps), used(jaxpr.outvars)
-    return known[order]
+    return inputs, tuple(steps), used(jaxpr.outvars)
 
 
 def _operation(eqn: core.JaxprEqn, order: int) -> Hashable:
+    if (body := jit_body(eqn)) is not None:  # JAX gives the same body for the same function.
+        known = _of_jitted.setdefault(body, {})
+        if order not in known:
+            known[order] = _described(body, order)
+        return eqn.primitive, known[order], _described(eqn.params | {"jaxpr": None}, order)
     if eqn.primitive not in _DERIVATIVES:
         return eqn.primitive, _described(eqn.params, order)
     # A custom rule is Python that has not run yet, so only a trace of it tells what it computes.
@@ -177,11 +180,12 @@ def _described(value: Any, order: int) -> Hashable:
 
 
 def _closure(value: Any, depth: int = _CLOSURE_DEPTH) -> Hashable:
-    """Each trace wraps a callback anew. The same code around the same objects does the same."""
+    """Each trace wraps a callback anew. The same code around the same variables does the same."""
     parts: Sequence[Any]
     if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        if value.__module__.startswith("jax."):  # JAX's own wrapper, with a dict of arguments.
+        cells: list[Any] = list(map(_Same, value.__closure__ or ()))  # It reads them when it runs.
+        if value.__module__.startswith("jax."):  # Its wrappers' cells are new, but constant.
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
             cells = [tuple(x.items()) if isinstance(x, dict) else x for x in cells]
         parts = [
             value.__code__,

@@ -30,7 +30,7 @@ def pytest_configure(config):
     # Any other selection, such as `-m slow` or `-m ""`, compiles as a user's program does.
     if config.option.markexpr.startswith("not slow"):
         flags = [
-            f"--xla_backend_optimization_level={os.environ.get('LEVEL', 0)}",
+            "--xla_backend_optimization_level=0",
             "--xla_llvm_disable_expensive_passes=true",
             "--xla_cpu_parallel_codegen_split_count=1",
         ]

@@ -117,6 +117,21 @@ def test_a_changed_derivative_rule_is_seen_and_an_equal_one_compiles_nothing(mod
     assert not compilations
 
 
+def test_python_that_runs_later_is_not_taken_from_an_earlier_function():
+    def sweep(measure):
+        for number in (1.0, 2.0):
+            scaled = jax.custom_vjp(lambda x: x)
+            scaled.defvjp(lambda x: (x, None), lambda _, g: (number * g,))  # noqa: B023
+            yield measure(ox.least_squares(scaled), lambda: np.float32(number))  # noqa: B023
+
+    def by_callback(_, read):
+        return ox.least_squares(lambda w: w * jax.pure_callback(read, w))(1.0)
+
+    assert list(sweep(lambda loss, _: loss(1.0))) == [1, 1]
+    assert list(sweep(lambda loss, _: jax.grad(loss)(1.0))) == [2, 4]
+    assert list(sweep(by_callback)) == list(sweep(by_callback)) == [1, 4]
+
+
 def test_constants_inside_a_jitted_helper_are_told_apart():
     for y in (3.0, -5.0):
         helper = jax.jit(lambda w, y=np.full(2, y, "f"): w - y)  # noqa: B008

@@ -22,6 +22,7 @@ def check_demo(output):
     assert all(float(row[2]) < 0.06 for row in stopped_early)
 
 
+@pytest.mark.thorough
 def test_the_demo():
     check_demo(run(sys.executable, "-m", "optax_ext", cwd=ROOT))
 

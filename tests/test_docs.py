@@ -17,7 +17,12 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+def case(page):
+    marks = [] if page.name == "README.md" else [pytest.mark.thorough]
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [*map(case, filter(examples, PAGES))])
 def test_examples(page):
     names = {}
     try:

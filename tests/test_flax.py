@@ -164,6 +164,7 @@ def test_nnx_dropout_keeps_its_mask_until_the_model_moves_on(nnx, model):
     assert nnx_function(mean_square, model)(params) != value
 
 
+@pytest.mark.thorough
 def test_nnx_dropout_works_for_one_example_at_a_time(nnx, model):
     model.layers[3].train()
     loss = ox.least_squares(nnx_function(error, model))

@@ -18,6 +18,8 @@ import optax_ext as ox
 from tests import sharded
 from tests.helpers import training_step
 
+pytestmark = pytest.mark.thorough  # Each case starts a process.
+
 ROUNDING = 1e-11  # Of the change of the weights in three steps, in float64.
 OTHER_MESHES = ("set_mesh", "grid", "mixed")
 NUMBERS = 32  # A bound on the scalars that XLA sends along with an array.

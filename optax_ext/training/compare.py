@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from optax_ext.checks import PyTree
+from optax_ext.compiling import run_clock
 from optax_ext.training.minimize import minimize
 from optax_ext.training.result import Result
 
@@ -77,19 +78,20 @@ def _timed_run(
     optimizer: optax.GradientTransformation,
     options: dict[str, Any],
 ) -> Entry:
-    started = time.perf_counter()
-    minimize(loss, params, optimizer, **{**options, "max_steps": 0})
-    compiled = time.perf_counter()
-
+    wall = time.perf_counter()
+    minimize(loss, params, optimizer, **{**options, "max_steps": 0})  # The first trace is slow.
+    started = run_clock()
     marks: dict[int, float] = {}
 
     def mark(step: int, _: float) -> None:
-        marks[step] = time.perf_counter() - compiled
+        marks[step] = run_clock() - started
 
     result = minimize(loss, params, optimizer, progress=mark, **options)
-    seconds = time.perf_counter() - compiled
+    seconds = run_clock() - started
     times = np.interp(result.history.step, list(marks), list(marks.values()))
-    return Entry(result, seconds, compiled - started, (times, result.history.value))
+    return Entry(
+        result, seconds, time.perf_counter() - wall - seconds, (times, result.history.value)
+    )
 
 
 def _cells(entry: Entry) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -12,9 +11,10 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from optax_ext.compiling import compiled
+from optax_ext.compiling import compiled, run_clock
 from optax_ext.sharding import largest_on_any_host
 from optax_ext.training import loop
+from optax_ext.training.outcome import result_of
 from optax_ext.training.problem import Problem
 from optax_ext.training.result import Interrupted, Result, Status
 from optax_ext.training.stopping import SETTLED
@@ -39,35 +39,33 @@ class Driver:
     report: Report | None
     callback: Callback | None
     callback_every: int | None
-    _compiled: set[str] = dataclasses.field(default_factory=set)
-    _compile_seconds: float = 0.0
 
     def result(self) -> Result:
         try:
             ending = self._drive()
+            return self._result(self.run, ending)
         except KeyboardInterrupt:
             raise Interrupted(self._result(self.run, Status.STOPPED)) from None
-        return self._result(self.run, ending)
 
     def _drive(self) -> Status:
         """Gives the status for a run that no rule has ended."""
-        started, is_watched = time.perf_counter(), self.report or self.callback
-        # The first stretch takes no step, so that the clock and the reports start after compiling.
+        started, is_watched = run_clock(), self.report or self.callback
+        # The first stretch compiles, and takes no step, as its time does not count.
         step, stretch = int(self.run.point.step), 0
         while True:
             until = min(step + stretch, max(step, self.problem.max_steps))
             if self.callback_every is not None:
                 until = min(until, (step // self.callback_every + 1) * self.callback_every)
-            before = time.perf_counter() - self._compile_seconds
+            before = run_clock()
             status, reached = self._advance_to(until)
-            seconds = time.perf_counter() - self._compile_seconds - before
+            seconds = run_clock() - before
             taken, step = reached - step, reached
 
             if self.report is not None:
                 self.report(step, float(self.run.point.value))
             is_due = taken > 0 and step % (self.callback_every or 1) == 0
             is_stopped = is_due and self._calls_for_stop()
-            elapsed = time.perf_counter() - self._compile_seconds - started
+            elapsed = run_clock() - started
             numbers = seconds, elapsed, is_stopped
             seconds, elapsed, stops = largest_on_any_host(numbers, self.run.status)
             if stops or not loop.is_open(self.problem, status, step):
@@ -80,35 +78,23 @@ class Driver:
             stretch = max(1, int(min(taken * wanted / seconds, _MAX_GROWTH * max(stretch, taken))))
 
     def _advance_to(self, until: int) -> tuple[int, int]:
-        with self._off_the_clock("advance"), _uninterrupted():
+        with _uninterrupted():
             self.run = _advance(self.problem, self.run, until)
             status = int(self.run.status)
         if status == SETTLED:
-            with self._off_the_clock("verdict"):
-                self.run = loop.judged(self.problem, self.run)
+            self.run = loop.judged(self.problem, self.run)
         return int(self.run.status), int(self.run.point.step)
 
     def _calls_for_stop(self) -> bool:
         if self.callback is None:
             return False
-        with self._off_the_clock("result"):
-            # The next stretch overwrites the run's own arrays.
-            run = jax.tree.map(_copy, self.run._replace(draw=None))
-            result = self._result(run, Status.STOPPED)
+        # The next stretch overwrites the run's own arrays.
+        result = self._result(jax.tree.map(_copy, self.run._replace(draw=None)), Status.STOPPED)
         answer = self.callback(result)
         return getattr(answer, "dtype", type(answer)) == np.dtype(bool) and bool(answer)
 
     def _result(self, run: loop.Run, if_open: Status) -> Result:
-        return loop.result_of(self.problem, run, if_open, self.method)
-
-    @contextlib.contextmanager
-    def _off_the_clock(self, piece: str) -> Iterator[None]:
-        """The first use of each piece may compile it, and does not count as time."""
-        started = time.perf_counter()
-        yield
-        if piece not in self._compiled:
-            self._compiled.add(piece)
-            self._compile_seconds += time.perf_counter() - started
+        return result_of(self.problem, run, if_open, self.method)
 
 
 def _copy(array: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The compiled pieces of a run: its start, its steps, the verdict on where it settles, its end.
+"""The compiled pieces of a run: its start, its steps, and the verdict on where it settles.
 
 The steps are the same wherever `advance` is made to pause, so a run can be stopped and resumed.
 """
@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from optax_ext.checks import PyTree, is_traced
+from optax_ext.checks import PyTree
 from optax_ext.compiling import compiled
 from optax_ext.curvature.derivatives import value_and_grad
 from optax_ext.fusion import fused
@@ -21,7 +20,7 @@ from optax_ext.sharding import with_automatic_axes
 from optax_ext.training.convergence import is_minimum
 from optax_ext.training.log import Log, is_kept
 from optax_ext.training.problem import Problem
-from optax_ext.training.result import History, Result, Status
+from optax_ext.training.result import Status
 from optax_ext.training.sampling import CHEAP_STEPS, Draw, unused_round
 from optax_ext.training.stopping import (
     NEW,
@@ -129,7 +128,9 @@ def advance(problem: Problem, run: Run, until: Any) -> Run:
         is_finite = all_finite((after.point.params, after.point.value))
         kept = before._replace(draw=None)
         run = changed_if(~is_finite, lambda _: kept, after._replace(draw=None))
-        return run._replace(draw=after.draw), jnp.where(is_finite, last, after.point.step - 1)
+        # On changing batches, the loss is that of the weights before the step.
+        lag = ~jnp.isfinite(after.point.value) & (problem.sampler is not None)
+        return run._replace(draw=after.draw), jnp.where(is_finite, last, after.point.step - 1 - lag)
 
     run, last = jax.lax.while_loop(lambda c: _goes_on(*c), checked_steps, (run, jnp.int32(until)))
     has_failed = (last < until) & (run.status == RUNNING)
@@ -285,53 +286,3 @@ def to_the_end(problem: Problem, run: Run) -> Run:
 
 def is_open(problem: Problem, status: Any, step: Any) -> Any:
     return (status < RUNNING) | ((status == RUNNING) & (step < problem.max_steps))
-
-
-def result_of(problem: Problem, run: Run, if_open: Status, method: str | None) -> Result:
-    """Outside a trace it works on the host, and compiles nothing for most runs."""
-    point, early_stopping = run.point, run.early_stopping
-    best, observed = point if early_stopping is None else early_stopping.best, None
-    if problem.sampler is not None or problem.monitor is not None:
-        best, early_stopping, observed = _last_look(problem, point, early_stopping)
-
-    xp: Any = jnp if is_traced(run) else np
-    fetched = jax.device_get if xp is np else lambda tree: tree
-    log, entry, steps, status = fetched((run.log, (point.value, observed), point.step, run.status))
-    log = log.ending_with(steps, entry)
-    history, score = History(log.steps, *log.entries), None
-    if early_stopping is not None:
-        scores, last_score = fetched((early_stopping.log, early_stopping.last_score))
-        scores, score = scores.ending_with(steps, last_score), early_stopping.score
-        history = history._replace(validation_step=scores.steps, validation=scores.entries)
-
-    has_reached = fetched(best.value) <= problem.target
-    status = xp.where(
-        status <= RUNNING, xp.where(steps < problem.max_steps, if_open, Status.MAX_STEPS), status
-    )
-    status = xp.where((status == Status.MAX_STEPS) & has_reached, Status.TARGET_REACHED, status)
-    if early_stopping is not None:
-        # The weights that are best on the validation data may be from before the target.
-        is_short = (status == Status.TARGET_REACHED) & ~has_reached
-        status = xp.where(is_short, Status.EARLY_STOPPED, status)
-    if xp is np:
-        steps, status = int(steps), Status(int(status))
-    else:
-        status = status.astype(jnp.int32)
-    rest = run._replace(state=None, draw=None)
-    return Result(best.params, best.value, steps, status, history, run.state, score, method, rest)
-
-
-@compiled
-@with_automatic_axes
-def _last_look(
-    problem: Problem, point: Point, early_stopping: EarlyStopping | None
-) -> tuple[Point, EarlyStopping | None, PyTree]:
-    """What is measured only at the end of a round, for a run that may end within one."""
-    if problem.sampler is not None and early_stopping is not None:
-        early_stopping = early_stopping.after_round(problem, point, jnp.int32(0))._replace(
-            log=early_stopping.log
-        )
-    best = point._replace(grad=None) if early_stopping is None else early_stopping.best
-    if problem.sampler is not None:
-        best = best._replace(value=problem.value(best.params))
-    return best, early_stopping, problem.observe(point.params)

@@ -24,6 +24,7 @@ from optax_ext.sharding import tracing_for
 from optax_ext.training import loop
 from optax_ext.training.choice import choose_optimizer
 from optax_ext.training.driver import Callback, Driver, Report, reporting
+from optax_ext.training.outcome import result_of, run_of
 from optax_ext.training.problem import Problem, traced_method
 from optax_ext.training.result import Result, Status
 from optax_ext.training.sampling import Resampled, drawn_batch, make_sampler
@@ -136,16 +137,13 @@ def minimize(
         patience=None if patience is None else checked_count("patience", patience),
     )
     problem = jax.tree.map(_on_device, problem)
-    if resume is None:
-        run = loop.start(problem, params, state)
-    else:
-        run = loop.restart(problem, params, state, resume.run)
+    run = loop.start(problem, params, state) if resume is None else run_of(problem, resume, params)
 
     if is_traced((problem, run)):
         _refuse_under_trace(
             progress=progress, callback=callback, max_seconds=max_seconds is not None
         )
-        return loop.result_of(problem, loop.to_the_end(problem, run), Status.STOPPED, name)
+        return result_of(problem, loop.to_the_end(problem, run), Status.STOPPED, name)
     seconds = math.inf if max_seconds is None else max_seconds
     every = None if callback_every is None else checked_count("callback_every", callback_every)
     with reporting(progress, problem.max_steps) as report:

@@ -26,7 +26,8 @@ class Kind(enum.Enum):
 class Method:
     """A call of a factory. Traits exempt it from a check or add one:
 
-    - `typical`: stands for its kind in the costly checks, which are `slow` for the others;
+    - `typical`: stands for its kind in the costly checks, which for the others are `slow` or
+      `thorough`;
     - `dense`: keeps a weights × weights matrix;
     - `from_optax`: is Optax's own rule, which may refuse float16;
     - `structured`: unlike the rest of its kind, needs `least_squares` or `supervised`;
@@ -103,10 +104,11 @@ METHODS = {
 DESCENDING = SEARCH, LM  # The kinds with a descent test.
 
 
-def each(*kinds, costly=False, without=None):
+def each(*kinds, costly=False, thorough=False, without=None):
     """Runs a test on each method of these kinds, or of all, but for those with a given trait."""
+    marks = [pytest.mark.slow] * costly + [pytest.mark.thorough] * thorough
     cases = [
-        pytest.param(m, id=name, marks=[pytest.mark.slow] * (costly and "typical" not in m.traits))
+        pytest.param(m, id=name, marks=[] if "typical" in m.traits else marks)
         for name, m in METHODS.items()
         if m.kind in (kinds or Kind) and without not in m.traits
     ]

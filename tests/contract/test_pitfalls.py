@@ -122,17 +122,18 @@ def check_scalar_problems(method):
         assert second < first
 
 
-@each(SEARCH, without="structured")
+@each(SEARCH, without="structured", thorough=True)
 def test_classic_problems_at_any_scale_and_pitfalls(method):
     check_scalar_problems(method)
 
 
+@pytest.mark.thorough
 @each(SEARCH, costly=True, without="structured")
 def test_classic_problems_and_pitfalls_in_float64(method, x64):
     check_scalar_problems(method)
 
 
-@each(SEARCH, without="structured")
+@each(SEARCH, without="structured", thorough=True)
 @pytest.mark.parametrize("name", ["Rosenbrock", "Branin"])
 def test_convergence_is_seen_and_final(method, name):
     result = run(method, name)
@@ -187,6 +188,7 @@ def fit(method, name, size, scale=1.0, **options):
     return ox.minimize(any_fit, start, method.build(), context=context, **options)
 
 
+@pytest.mark.thorough
 @each(LM, costly=True, without="penalised")
 @pytest.mark.parametrize("size", [2, 4], ids=["tall", "wide"])
 def test_least_squares_pitfalls(method, size, dtype):
@@ -203,6 +205,7 @@ def test_least_squares_pitfalls(method, size, dtype):
         assert result.status is ox.Status.CONVERGED, scale
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", FITS)
 def test_least_squares_pitfalls_without_a_matrix(name, dtype):
     _, _, solution, margin = FITS[name]
@@ -212,7 +215,7 @@ def test_least_squares_pitfalls_without_a_matrix(name, dtype):
         assert np.isfinite(flat(result.state)).all()
 
 
-@each(LM)
+@each(LM, thorough=True)
 def test_a_singular_normal_matrix(method, dtype):
     loss = ox.least_squares(lambda x, t: 1e4 * t * (x[0] + x[1] - 2))
     result = ox.minimize(loss, np.zeros(2), method.build(), batch=np.linspace(1, 2, 8))
@@ -282,6 +285,7 @@ def test_a_nan_in_the_data_returns_the_start(method):
     assert (result.status, result.params.tolist()) == (ox.Status.NON_FINITE, [0, 0])
 
 
+@pytest.mark.thorough
 @each(RULE, LOOKAHEAD, BOLD, SEARCH, costly=True, without="structured")
 def test_an_unbounded_member_does_not_claim_convergence(method):
     def solve(a):

@@ -59,7 +59,7 @@ def test_a_jitted_step_trains_and_is_compiled_once(method, compilations):
     assert LOSS(params, BATCH) < LOSS(start(), BATCH) / 4
 
 
-@each()
+@each(thorough=True)
 def test_a_plain_loop_compiles_nothing_after_its_first_step(method, compilations):
     def step(params, state):
         return training_step(LOSS, method.build())(params, state, BATCH)
@@ -72,7 +72,7 @@ def test_a_plain_loop_compiles_nothing_after_its_first_step(method, compilations
     assert flat(params) == pytest.approx(flat(method.run([BATCH] * 4)[0]), abs=1e-3)
 
 
-@each()
+@each(thorough=True)
 def test_members_under_vmap_and_scan_take_the_steps_that_they_take_alone(method):
     def run(batches):
         carry = start(), method.build().init(start())
@@ -143,7 +143,7 @@ def half_precision(method):
     return jnp.bfloat16 if "from_optax" in method.traits else jnp.float16, jnp.bfloat16
 
 
-@each()
+@each(thorough=True)
 def test_types_are_kept(method):
     for x64, *dtypes in [(False, *half_precision(method)), (True, "f4", "f4"), (True, "f4", "f8")]:
         with jax.enable_x64(x64):
@@ -195,7 +195,7 @@ def check_full_precision(program):
     assert [line for line in products if "HIGHEST" not in line] == []
 
 
-@each()
+@each(thorough=True)
 def test_the_loss_is_traced_at_most_twice_and_lowers_for_accelerators(method):
     traces = []
     loss = ox.least_squares(lambda p, x: traces.append(None) or residual(p, x))

@@ -145,6 +145,7 @@ def test_the_table_has_these_rows_and_a_column_for_each_kind():
     assert {row: set(cells) for row, cells in TABLE.items()} == {row: set(Kind) for row in SETUPS}
 
 
+@pytest.mark.thorough
 @each(costly=True)
 @pytest.mark.parametrize("row", SETUPS, ids=lambda row: SETUPS[row].__name__)
 def test_each_cell_of_the_table(row, method):

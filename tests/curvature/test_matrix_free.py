@@ -30,6 +30,7 @@ FREE = {"max_size": 24, "cg_steps": 60}  # Large enough for the sides of the lay
 QUICK = ["linen, convolution"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in MODELS]
 )

@@ -51,6 +51,7 @@ def check_step(function, params, batch, dtype, l2=0.0, geodesic=True, **settings
     assert relative_error(step, expected) < TOLERANCE[dtype]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("side", [pytest.param("tall", marks=pytest.mark.slow), "wide"])
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name, side, x64):
@@ -58,6 +59,7 @@ def test_models(name, side, x64):
     check_step(function, params, examples_for(side, params, shapes, np.float64), np.float64)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("side", ["tall", "wide"])
 @pytest.mark.parametrize("name", ["linen, three outputs", "nnx", "equinox", "laplacian"])
 def test_models_in_float32(name, side):
@@ -74,6 +76,7 @@ def test_settings(settings, side, dtype):
     check_step(function, params, examples_for(side, params, shapes, dtype), dtype, **settings)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("count", [2501, 33_000])
 def test_chunks_that_do_not_divide_the_examples(count, x64):
     function, params, shapes = models.linen_mlp(np.float64)
@@ -99,6 +102,7 @@ def test_one_example_with_many_residuals(jacobian, mode, x64):
     assert relative_error(first_step(loss, params, None, jacobian=jacobian), expected) < 1e-12
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("count", [6, 700], ids=["wide", "tall"])
 def test_terms_that_use_different_weights_differently(count, x64):
     laplacian, params, shapes = models.laplacian(np.float64)
@@ -129,6 +133,7 @@ def test_marquardt_scaling(side, x64):
     assert relative_error(step, expected) < 1e-12
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("l2", [0.0, 0.05])
 @pytest.mark.parametrize("side", ["tall", "wide"])
 def test_incoming_updates_are_the_right_hand_side(side, l2, dtype):
@@ -191,6 +196,7 @@ def scratch_bytes(loss, optimizer, params, batch):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("count", "hidden", "megabytes"),
     [(2048, [2048, 2048, 2048, 1024], 1000), (1_000_000, [27, 27], 300), (2, [800], 2)],
@@ -210,6 +216,7 @@ def test_the_jacobian_is_never_whole(count, hidden, megabytes, clipped):
     assert scratch_bytes(loss, optimizer, params, batch) < megabytes * 1e6
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["linen, three outputs", "laplacian"])
 def test_a_gram_matrix_made_in_strips(name, x64, monkeypatch):
     monkeypatch.setattr(wide, "_STRIP_ROWS", 2)

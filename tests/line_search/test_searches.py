@@ -118,6 +118,7 @@ def test_a_failed_search_shows_and_does_not_move(search, loss, direction):
     assert all(np.isfinite(leaf) for leaf in jax.tree.leaves(state))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["lbfgs", "ssbroyden", "conjugate_gradient"])
 def test_a_loss_that_drowns_in_its_rounding_ends_the_run_soon(name):
     calls, rng = [], np.random.default_rng(0)

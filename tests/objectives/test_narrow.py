@@ -56,6 +56,7 @@ def test_any_function_gives_what_vmap_does(name):
     check(FUNCTIONS[name], random_tree(SHAPES), random_tree((COUNT, 3), seed=1), np.float32)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", models.FACTORED | models.UNFACTORED)
 def test_any_model_gives_what_vmap_does(name, x64):
     function, params, shapes = (models.FACTORED | models.UNFACTORED)[name](np.float64)

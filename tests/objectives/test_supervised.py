@@ -134,6 +134,7 @@ def linear(params, x, context):
     return x @ params + context
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["softmax", "sigmoid", "Huber"])
 def test_a_convex_problem_converges_from_any_start(name, dtype):
     for case in (case for case in CASES if name in case):

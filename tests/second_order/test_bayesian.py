@@ -31,6 +31,7 @@ def dense_estimates(x, y, w, l2):
     return effective, variance**0.5, 2 * effective * variance / (len(x) * w @ w)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(80, 20), (30, 30), (30, 50)], ids=["tall", "square", "wide"])
 def test_it_converges_to_ridge_regression_with_the_estimated_penalty(shape, dtype):
     x, y = linear_problem(*shape, dtype)

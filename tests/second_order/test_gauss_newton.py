@@ -69,6 +69,7 @@ def test_the_default_damping_does_not_depend_on_the_units_of_the_loss():
     assert relative_error(small.params, large.params) < 1e-4
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_the_defaults_beat_adam_step_for_step_on_mini_batches(task):
     x = random_tree((2000, 2))

@@ -157,6 +157,7 @@ def test_models_with_one_mode_of_differentiation(function, solution):
     assert result.status == ox.Status.CONVERGED
 
 
+@pytest.mark.thorough
 def test_a_wide_network_with_a_custom_vjp_interpolates():
     function, params, shapes = models.linen_mlp(np.float32)
     loss = ox.least_squares(lambda p, e: doubled(function(p, e)), l2=1e-12)
@@ -179,6 +180,7 @@ def test_wrappers(name):
     assert np.all(np.diff(result.history.value) <= 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("count", [3, 30], ids=["wide", "tall"])
 @pytest.mark.parametrize("types", ["float16 float16", "bfloat16 float32", "float32 float"])

@@ -19,6 +19,7 @@ def test_ssbroyden_fits_sinc_in_float32():
         assert result.status is ox.Status.TARGET_REACHED, seed
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", [ox.lbfgs, ox.conjugate_gradient, ox.newton_cg])
 def test_a_million_weights(method):
     def loss(w):

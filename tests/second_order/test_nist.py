@@ -35,6 +35,7 @@ def test_all_54_runs_match_the_certified_values(x64):
     assert np.mean(list(scores.values())) >= 10.0, scores
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["Misra1a", "Misra1b", "Kirby2", "Nelson", "Roszman1"])
 def test_weights_of_very_different_sizes_in_float32(name):
     assert min(digits(name)) >= nist_problems.SOLVED_DIGITS

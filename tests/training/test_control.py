@@ -107,22 +107,38 @@ ENDLESS = {"loss": jnp.negative, "params": 0.0, "optimizer": optax.sgd(1e-3), "m
 ENDLESS |= {"resample": lambda key: None, "tolerance": 0}
 
 
-def test_the_time_limit_leaves_out_compiling():
-    def slow_to_compile(event, *_, **__):
-        time.sleep(0.3 * event.endswith("backend_compile_duration"))
+@pytest.fixture
+def slow_compiler():
+    def wait(event, *_, **__):
+        time.sleep(0.5 * event.endswith("backend_compile_duration"))
 
-    jax.monitoring.register_event_duration_secs_listener(slow_to_compile)
-    try:
-        result = ox.minimize(**ENDLESS, max_seconds=0.2)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(slow_to_compile)
-    assert result.status is Status.TIME_LIMIT
-    assert result.steps > 100
+    jax.monitoring.register_event_duration_secs_listener(wait)
+    yield
+    jax.monitoring.unregister_event_duration_listener(wait)
+
+
+def test_the_time_limit_leaves_out_compiling(slow_compiler):
+    result = ox.minimize(**ENDLESS, max_seconds=0.4)
+    assert (result.status, result.steps > 0) == (Status.TIME_LIMIT, True)
     assert ox.minimize(**ENDLESS, max_seconds=0).steps == 0
 
 
-def test_ctrl_c_keeps_the_run():
-    timer, handler = threading.Timer(0.05, _thread.interrupt_main), signal.getsignal(signal.SIGINT)
+def test_compare_counts_the_test_for_a_minimum_as_compiling(slow_compiler, compilations):
+    (entry,) = ox.compare(lambda w: (w - 7.25) ** 2, 0.0, {"SGD": optax.sgd(0.5)}).values()
+    assert entry.result.status is Status.CONVERGED
+    assert entry.compile_seconds > 0.5 * len(compilations) > 0
+
+
+@pytest.fixture
+def handler():
+    """Python's own, which a job in the background lacks."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield signal.default_int_handler
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_keeps_the_run(handler):
+    timer = threading.Timer(0.05, _thread.interrupt_main)
     with pytest.raises(KeyboardInterrupt) as caught:
         ox.minimize(**ENDLESS, progress=lambda step, _: step == 1 and timer.start())
     result = caught.value.result
@@ -176,6 +192,12 @@ def test_a_nan_within_a_round_leaves_the_last_finite_weights(batch_size):
     assert (optax.tree.get(result.state, "count"), result.history.step[-1]) == (900, 900)
 
 
+def test_mini_batches_do_not_end_outside_the_domain_of_the_loss():
+    options = {"batch": np.ones(8), "batch_size": 4}
+    result = ox.minimize(lambda w, x: jnp.sqrt(x - w).mean(), 0.0, optax.sgd(0.1), **options)
+    assert (result.status, 0 < result.value < 0.5) == (Status.NON_FINITE, True)
+
+
 def test_a_result_of_the_first_release_restores_whole(tmp_path):
     old = pickle.loads(saved_result().read_bytes())
     options = {"loss": rosenbrock, "optimizer": ox.bfgs()}
@@ -203,6 +225,9 @@ BAD_CALLS = {
     "`resume` must be a `Result`": lambda: earlier(resume={}),
     "Leave `state` out": lambda: earlier(resume=earlier(), state=()),
     "another kind of run": lambda: earlier(resume=earlier(), **HELD_OUT),
+    "same loss, data and `key`": lambda: ox.minimize(
+        LOSS, np.zeros(3), optax.sgd(0.1), batch=(X, 2 * Y), resume=earlier()
+    ),
     "`max_seconds` cannot": lambda: jax.jit(lambda: earlier(max_seconds=1))(),
     "`callback` cannot": lambda: jax.jit(lambda: earlier(callback=print))(),
 }

@@ -52,6 +52,7 @@ def test_it_says_which_method_it_chose():
     assert result.params == pytest.approx([1, 1], abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_it_chooses_no_matrix_that_is_too_large():
     loss = ox.least_squares(lambda w, i: w[i] - 1)
     result = ox.minimize(loss, np.zeros(20_000), batch=np.arange(20_000))

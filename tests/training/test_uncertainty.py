@@ -65,6 +65,7 @@ def fitted_network(noise, count, dtype=np.float32):
     return model, result.params, batch, (x[count:], y[count:])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("count", [150, pytest.param(400, marks=pytest.mark.slow)])
 def test_intervals_cover_new_data_and_widen_away_from_the_old(count):
     model, params, batch, (x, y) = fitted_network(np.array([0.05, 0.15]), count)
