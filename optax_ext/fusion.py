@@ -2,7 +2,7 @@
 
 Compiling takes about the same time for any kernel. XLA gives each scalar result one, and each
 reduction three, so a step's safeguards would cost more than its loss. `fused` lets the methods be
-written as their formulas: it runs independent reductions in one pass, and on a CPU it puts each
+written as their formulas: on a CPU it runs independent reductions in one pass, and puts each
 stretch of operations on a few numbers into one kernel.
 """
 
@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 from optax_ext.checks import PyTree
 from optax_ext.jaxprs import bind, interpret, jit_body
@@ -205,48 +206,91 @@ def _reduced(eqn: Any, totals: list[Any]) -> list[jax.Array]:
     return [total.astype(eqn.outvars[0].aval.dtype)]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _one_pass(names: tuple[str, ...], vectors: list[jax.Array]) -> list[jax.Array]:
+    def one_by_one(*vectors: jax.Array) -> list[jax.Array]:
+        return [_REDUCTIONS[name].plain(x) for name, x in zip(names, vectors, strict=True)]
+
+    return _kernel(one_by_one, functools.partial(_joint_reduction, names), vectors)
+
+
+def _joint_reduction(names: tuple[str, ...], body: Any, *vectors: Any) -> list[jax.Array]:
     rules, starts, *_ = zip(*(_REDUCTIONS[name] for name in names), strict=True)
 
     def combine(totals: list[jax.Array], terms: list[jax.Array]) -> list[jax.Array]:
         return [rule(*pair) for rule, *pair in zip(rules, totals, terms, strict=True)]
 
-    return jax.lax.reduce(vectors, list(np.array(starts, vectors[0].dtype)), combine, (0,))
-
-
-@_one_pass.defjvp
-def _(names: tuple[str, ...], primals: Any, tangents: Any) -> Any:
-    # JAX's own rule fails if only some of the vectors vary.
-    def one_by_one(vectors: list[jax.Array]) -> list[jax.Array]:
-        return [_REDUCTIONS[name].plain(x) for name, x in zip(names, vectors, strict=True)]
-
-    return jax.jvp(one_by_one, primals, tangents)
+    return jax.lax.reduce(list(vectors), list(np.array(starts, vectors[0].dtype)), combine, (0,))
 
 
 def _run_as_one_kernel(operations: list[_Operation]) -> None:
+    if len(operations) < _LEAST_OPERATIONS:
+        return _run_each(operations)
     made = [slot for operation in operations for slot in operation.outputs]
     read = dict.fromkeys(slot for operation in operations for slot in operation.inputs)
     inputs = [slot for slot in read if isinstance(slot.value, jax.core.Tracer)]
     outputs = [slot for slot in made if slot.last_read > operations[0].turn]
-    if len(operations) < _LEAST_OPERATIONS or jax.default_backend() != "cpu":
-        return _run_each(operations)
 
-    @jax.jit
-    def kernel(values: list[Any]) -> tuple[list[Any], list[Any]]:
+    def run(*values: Any) -> list[Any]:
         _fill(inputs, values)
         _run_each(operations)
-        return [slot.value for slot in outputs], values
+        return [slot.value for slot in outputs]
 
-    # With JAX 0.10, XLA aborts on such a kernel if it can simplify an argument away. So each
-    # argument is hidden behind a barrier, and is also one of the results.
     values = [slot.value for slot in inputs]
-    (first, *rest), unchanged = kernel(jax.lax.optimization_barrier(values))
+    return _fill(inputs + outputs, values + _kernel(run, _small_call, values))
+
+
+def _small_call(body: core.ClosedJaxpr, *values: Any) -> list[jax.Array]:
+    # With JAX 0.10, XLA aborts on such a call if it can simplify an argument away. So each
+    # argument is hidden behind a barrier, and is also one of the results.
+    call = jax.jit(lambda values: (_plain(*values, body=body), values))
+    (first, *rest), unchanged = call(jax.lax.optimization_barrier(values))
     first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-    results, _ = jax.lax.optimization_barrier(([first, *rest], unchanged))
-    return _fill(inputs + outputs, values + results)
+    return jax.lax.optimization_barrier(([first, *rest], unchanged))[0]
 
 
 def _fill(slots: Sequence[_Slot], values: Sequence[Any]) -> None:
     for slot, value in zip(slots, values, strict=True):
         slot.value = value
+
+
+def _kernel(plain: Callable[..., Any], on_cpu: Callable[..., Any], values: list[Any]) -> list[Any]:
+    """`plain(*values)`, which a CPU computes as `on_cpu(traced_plain, *values)`.
+
+    Under `vmap` or a derivative it stays plain, as its arrays are then no longer small.
+    """
+    return list(_kernel_p.bind(*values, body=jax.make_jaxpr(plain)(*values), on_cpu=on_cpu))
+
+
+def _plain(*values: Any, body: core.ClosedJaxpr, on_cpu: Any = None) -> list[Any]:
+    return jax.core.eval_jaxpr(body.jaxpr, body.consts, *values)
+
+
+def _batched(values: Any, axes: Any, *, body: core.ClosedJaxpr, on_cpu: Any) -> tuple[Any, Any]:
+    """One operation at a time, so that what the members share, such as a counter, stays shared."""
+
+    def apply(eqn: core.JaxprEqn, operands: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        arrays, axes = [x for x, _ in operands], tuple(axis for _, axis in operands)
+        if all(axis is None for axis in axes):
+            return [(x, None) for x in bind(eqn, arrays)]
+        return [(x, 0) for x in jax.vmap(lambda *x: bind(eqn, x), axes)(*arrays)]
+
+    inputs = list(zip(values, axes, strict=True))
+    results = interpret(body, inputs, apply, lambda x: (x, None), jit_body)
+    return [x for x, _ in results], [axis for _, axis in results]
+
+
+def _differentiated(values: Any, tangents: Any, **settings: Any) -> tuple[Any, Any]:
+    tangents = tuple(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_plain, **settings), tuple(values), tangents)
+
+
+_kernel_p = core.Primitive("kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(_plain)
+_kernel_p.def_abstract_eval(lambda *_, body, on_cpu: body.out_avals)
+batching.primitive_batchers[_kernel_p] = _batched
+ad.primitive_jvps[_kernel_p] = _differentiated
+mlir.register_lowering(_kernel_p, mlir.lower_fun(_plain))
+mlir.register_lowering(
+    _kernel_p, mlir.lower_fun(lambda *values, body, on_cpu: on_cpu(body, *values)), platform="cpu"
+)

@@ -115,11 +115,6 @@ def projection(vector: jax.Array, onto: jax.Array) -> jax.Array:
     return divide(dot(vector, divide(onto, length)), length)
 
 
-def as_integers(array: jax.Array) -> jax.Array:
-    """The same bits."""
-    return jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
-
-
 def random_signs(shape: tuple[int, ...]) -> jax.Array:
     """The same ones at each call."""
     return jax.random.rademacher(jax.random.key(0), shape, jnp.float32)

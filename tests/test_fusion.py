@@ -50,6 +50,22 @@ def test_under_vmap_and_derivatives():
     assert_close(*slopes)
 
 
+def test_what_members_share_stays_shared():
+    def counted(count, x):
+        return (count + 1) * 2 - 1, (x + 1) * 2 - count
+
+    assert jax.vmap(fused(counted), (None, 0), (None, 0))(3, jnp.ones(2))[0] == 7
+
+
+def test_many_members_of_a_few_numbers():
+    x, y = np.random.default_rng(0).normal(size=(2, 5000, 3)).astype("f")
+    assert_close(jax.vmap(FUSED)(x, y), jax.vmap(PLAIN)(x, y))
+
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Others get the plain program.")
+
+
+@on_cpu
 def test_reductions_share_their_passes():
     def count(function):
         return len(re.findall(r"stablehlo\.reduce\b", function.lower(*np.ones((2, 300))).as_text()))
@@ -57,12 +73,13 @@ def test_reductions_share_their_passes():
     assert count(FUSED) <= 3 < count(PLAIN)
 
 
+@on_cpu
 def test_scalars_share_a_kernel_whose_arguments_may_be_constant_or_unused():
     def scalars(a, b, c):
         return jnp.where((a > 0) & False, c * 2, b / 3 + 1), b * b + 1
 
     program = jax.jit(lambda b, c: fused(scalars)(1.0, b, c)).lower(3.0, 4.0)
-    assert ("xla_cpu_small_call" in program.as_text()) == (jax.default_backend() == "cpu")
+    assert "xla_cpu_small_call" in program.as_text()
     assert program.compile()(3.0, 4.0) == (2, 10)
 
 

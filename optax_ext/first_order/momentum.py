@@ -15,7 +15,7 @@ from optax_ext.checks import PyTree, Scalar, check_non_negative, check_positive,
 from optax_ext.curvature.derivatives import value_and_grad
 from optax_ext.first_order.rule import Rate, checked, rate_at, rule, traceable, traced_rate, widened
 from optax_ext.link import Inputs, Link
-from optax_ext.vectors import as_integers, flatten, projection
+from optax_ext.vectors import flatten, largest, projection, working_dtype
 
 
 @rule
@@ -133,20 +133,17 @@ def _shaped_alike(ahead: PyTree, inputs: Inputs) -> PyTree:
     """Reads the updates as a multiple of the gradient plus a rest, and swaps in `ahead`."""
     updates, grad = widened(inputs.updates), widened(inputs.grad)
 
-    def shaped(ahead: PyTree) -> PyTree:
-        free = inputs.free_leaves()
-        here, ahead = (
-            jax.tree.map(lambda f, x: jnp.where(f, x, 0), free, g) for g in (grad, ahead)
-        )
-        multiple = projection(flatten(updates), flatten(here))
-        swapped = jax.tree.map(
-            lambda u, g, a: u - multiple * g + multiple * a, updates, here, ahead
-        )
-        return optax.tree.cast_like(swapped, ahead)
+    def masked(free: PyTree, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda is_free, leaf: jnp.where(is_free, leaf, 0), free, tree)
 
-    # As integers, XLA sees without reading it that an array equals itself.
-    bits = (jax.tree.leaves(jax.tree.map(as_integers, tree)) for tree in (updates, grad))
-    is_shaped = functools.reduce(
-        jnp.logical_or, (jnp.any(u != g) for u, g in zip(*bits, strict=True))
-    )
-    return jax.lax.cond(is_shaped, shaped, lambda ahead: ahead, ahead)
+    def if_shaped() -> tuple[jax.Array, PyTree]:
+        free = inputs.free_leaves()
+        return projection(flatten(updates), flatten(masked(free, grad))), free
+
+    def if_not() -> tuple[jax.Array, PyTree]:
+        return jnp.ones((), working_dtype((updates, grad))), jax.tree.map(lambda _: True, grad)
+
+    is_shaped = largest(optax.tree.sub(updates, grad)) != 0
+    multiple, free = jax.lax.cond(is_shaped, if_shaped, if_not)
+    grad, ahead = masked(free, grad), masked(free, ahead)
+    return jax.tree.map(lambda u, g, a: u - multiple * g + multiple * a, updates, grad, ahead)
