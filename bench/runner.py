@@ -103,7 +103,7 @@ def _is_ours(solver: str) -> bool:
 
 
 def _time(figures: Figures, key: str) -> float:
-    return float(figures.get(key, figures.get("seconds", math.inf)))
+    return figures[key] if key in figures else figures.get("seconds", math.inf)
 
 
 def _is_out(solver: str, runs: dict[str, list[Figures]]) -> bool:

@@ -77,16 +77,19 @@ def traced(function: Callable[..., PyTree], *calls: Sequence[PyTree]) -> Traced:
     """`function` for each of these tuples of arguments, which may be types in place of arrays."""
     if isinstance(function, Traced):
         return function
-    function = as_pytree(function)
+    # Only its leaves are arguments: JAX's caches would keep its structure, and so its data, alive.
+    bound, structure = jax.tree.flatten(as_pytree(function))
     constants, traces = [], []
     for signature, arguments in {_signature(tuple(call)): call for call in calls}.items():
         # A new lambda, or JAX would answer with an earlier trace.
-        trace = jax.make_jaxpr(lambda f, *arguments: f(*arguments), return_shape=True)
-        program, results = trace(*jax.tree.map(traced_type, (function, *arguments)))
+        trace = jax.make_jaxpr(
+            lambda bound, *rest: structure.unflatten(bound)(*rest), return_shape=True
+        )
+        program, results = trace(*jax.tree.map(traced_type, (bound, *arguments)))
         # An array on a mesh stays inside: as an argument, it would make the axes automatic.
         kept = [x if has_explicit_axes(x) else None for x in program.consts]
         passed = [x for x in program.consts if not has_explicit_axes(x)]
-        constants.append([*passed, *jax.tree.leaves(function)])
+        constants.append([*passed, *bound])
         traces.append(
             _interned(signature, jax.tree.structure(results), program.replace(consts=kept))
         )

@@ -230,13 +230,16 @@ def _run_as_one_kernel(operations: list[_Operation]) -> None:
     inputs = [slot for slot in read if isinstance(slot.value, jax.core.Tracer)]
     outputs = [slot for slot in made if slot.last_read > operations[0].turn]
 
-    def run(*values: Any) -> list[Any]:
-        _fill(inputs, values)
-        _run_each(operations)
-        return [slot.value for slot in outputs]
-
     values = [slot.value for slot in inputs]
-    return _fill(inputs + outputs, values + _kernel(run, _small_call, values))
+
+    def run(*arguments: Any) -> list[Any]:
+        _fill(inputs, arguments)
+        _run_each(operations)
+        results = [slot.value for slot in outputs]
+        _fill(inputs + made, values + [None] * len(made))  # No tracer may outlive its trace.
+        return results
+
+    return _fill(outputs, _kernel(run, _small_call, values))
 
 
 def _small_call(body: core.ClosedJaxpr, *values: Any) -> list[jax.Array]:

@@ -3,6 +3,7 @@
 import gc
 import sys
 import types
+import weakref
 
 import jax
 import jax.extend
@@ -183,6 +184,16 @@ def test_a_warm_call_traces_the_loss_once():
     for calls in (1, 2):
         ox.minimize(loss, 1.0, batch=np.arange(9.0), validation=np.full(3, 4.0))
         assert len(traces) == calls
+
+
+def test_data_that_a_loss_closed_over_are_freed_with_it():
+    def fit(y):
+        ox.minimize(ox.least_squares(lambda w: w - y), 1.0, optax.sgd(0.1), max_steps=1)
+        return weakref.ref(y)
+
+    references = [fit(jnp.full(7, number)) for number in (1.0, 2.0)]
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 @pytest.mark.thorough

@@ -94,3 +94,8 @@ def test_effects_keep_their_order():
     jax.jit(fused(noisy))(np.ones(300))
     jax.effects_barrier()
     assert seen == ["late", "early"]
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        assert jax.eval_shape(fused(safeguarded), *np.ones((2, 300)))[0].shape == (300,)
