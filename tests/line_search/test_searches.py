@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import optax_ext as ox
@@ -28,6 +28,7 @@ def search_once(search, loss, w, direction, **keywords):
     curv_rtol=st.sampled_from([0.9, 0.1, 0.01]),
     first=st.sampled_from([0.0, 1.0]),
 )
+@example(seed=983, power=6, curv_rtol=0.1, first=1.0)
 def test_the_accepted_step_meets_the_strong_wolfe_conditions(seed, power, curv_rtol, first, dtype):
     w, direction = (np.random.default_rng(seed).normal(size=(2, 2)) * [[1], [10.0**power]]).astype(
         dtype
@@ -37,10 +38,15 @@ def test_the_accepted_step_meets_the_strong_wolfe_conditions(seed, power, curv_r
     step, slope = np.asarray(step, float), scipy.optimize.rosen_der(w.astype(float))
     assert state.accepted
     assert step == pytest.approx(float(state.step_size) * direction, rel=1e-6)
-    assert rosenbrock(w + step) <= rosenbrock(w) + 1e-3 * slope @ step
-    assert abs(scipy.optimize.rosen_der(w + step) @ step) <= curv_rtol * abs(slope @ step)
-    assert state.value == pytest.approx(rosenbrock(w + step), rel=1e-4)
-    assert state.grad == pytest.approx(scipy.optimize.rosen_der(w + step), rel=1e-3, abs=1e-3)
+    # The search sees the weights after rounding, which moves the loss and its gradient this much.
+    end, spacing = w + step, 2 * np.finfo(dtype).eps * (np.abs(w) + np.abs(step))
+    value, grad = rosenbrock(end), scipy.optimize.rosen_der(end)
+    grad_error = np.abs(scipy.optimize.rosen_hess(end)) @ spacing
+    value_error = (np.abs(grad) + grad_error) @ spacing
+    assert value <= rosenbrock(w) + 1e-3 * slope @ step + value_error
+    assert abs(grad @ step) <= curv_rtol * abs(slope @ step) + grad_error @ np.abs(step)
+    assert abs(state.value - value) <= 1e-5 * value + value_error
+    assert np.all(np.abs(state.grad - grad) <= 1e-5 * np.abs(grad) + grad_error)
 
 
 def valley(x):
