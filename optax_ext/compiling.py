@@ -163,7 +163,8 @@ def _program(
         return function(*map(jax.tree.unflatten, structures, leaves))
 
     program.__name__ = function.__name__
-    return jax.jit(program, donate_argnums=consumes)
+    # An argument that is not read may still be all that says on which devices to run.
+    return jax.jit(program, donate_argnums=consumes, keep_unused=True)
 
 
 def run_compiled(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
