@@ -83,7 +83,7 @@ def traced(function: Callable[..., PyTree], *calls: Sequence[PyTree]) -> Traced:
     for signature, arguments in {_signature(tuple(call)): call for call in calls}.items():
         # A new lambda, or JAX would answer with an earlier trace.
         trace = jax.make_jaxpr(
-            lambda bound, *rest: structure.unflatten(bound)(*rest), return_shape=True
+            lambda bound, *rest: jax.tree.unflatten(structure, bound)(*rest), return_shape=True
         )
         program, results = trace(*jax.tree.map(traced_type, (bound, *arguments)))
         # An array on a mesh stays inside: as an argument, it would make the axes automatic.
