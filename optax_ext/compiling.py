@@ -156,15 +156,17 @@ def _looked_up(
 
 @functools.lru_cache(MAX_PROGRAMS)
 def _program(
-    function: Callable[..., PyTree], consumes: Any, structures: Any, _types: Hashable
+    function: Callable[..., PyTree], consumes: Any, structures: Any, types: tuple[Any, ...]
 ) -> Callable[..., PyTree]:
     # JAX frees what it has compiled for a function once that function is gone.
     def program(*leaves: list[Any]) -> PyTree:
         return function(*map(jax.tree.unflatten, structures, leaves))
 
     program.__name__ = function.__name__
-    # An argument that is not read may still be all that says on which devices to run.
-    return jax.jit(program, donate_argnums=consumes, keep_unused=True)
+    # An argument that is not read may still be all that names the devices of a mesh. Elsewhere it
+    # is dropped, as JAX 0.12 holds on to a program that keeps all its arguments.
+    has_mesh = any(not kind.sharding.mesh.empty for kind in types)
+    return jax.jit(program, donate_argnums=consumes, keep_unused=has_mesh)
 
 
 def run_compiled(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:

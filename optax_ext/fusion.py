@@ -94,9 +94,12 @@ def fused(function: _Function) -> _Function:
     def call(*arguments: PyTree) -> PyTree:
         if is_on_mesh(arguments):  # Devices would gather a joint reduction, not add it up.
             return function(*arguments)
-        program, results = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        # JAX would keep the structure of the arguments, and so the traces in it, in its caches.
+        trace = jax.make_jaxpr(lambda x: function(*structure.unflatten(x)), return_shape=True)
+        program, results = trace(leaves)
         with jax.named_scope(_FUSED):
-            leaves = _evaluate(program, *jax.tree.leaves(arguments))
+            leaves = _evaluate(program, *leaves)
         return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
     return cast(_Function, call)

@@ -54,7 +54,16 @@ class Method:
         return None
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
-        return optax.GradientTransformationExtraArgs(Partial(type(self).init, self), _Update(self))
+        return optax.GradientTransformationExtraArgs(_Init(self), _Update(self))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Init:
+    method: Method
+
+    def __call__(self, params: PyTree) -> Any:
+        return self.method.init(params)
 
 
 @jax.tree_util.register_dataclass
@@ -90,9 +99,10 @@ def as_method(optimizer: Any) -> Method:
             f"The optimizer must be an Optax transformation, not a {type(optimizer).__name__}. "
             "Call the factory, as in `ox.levenberg_marquardt()`, and pass data as `batch=`."
         )
-    if isinstance(optimizer.update, _Update):
-        return optimizer.update.method
-    return Foreign(as_pytree(optimizer.init), as_pytree(optimizer.update))
+    init, update = optimizer.init, optimizer.update
+    if isinstance(init, _Init) and isinstance(update, _Update) and init.method is update.method:
+        return update.method
+    return Foreign(as_pytree(init), as_pytree(update))
 
 
 @jax.tree_util.register_dataclass

@@ -209,3 +209,15 @@ def test_programs_are_freed_as_new_shapes_and_new_functions_come():
     calls = compiling.MAX_PROGRAMS // 2
     before, full = programs_after([]), programs_after(range(2, 2 + calls))
     assert before < programs_after(range(100, 110)) <= full <= before + compiling.MAX_PROGRAMS
+
+
+def test_a_trace_is_freed_with_its_programs():
+    def fit():
+        loss = ox.least_squares(lambda w: w - 17.5).traced(jnp.float32(1), [None], None)
+        ox.minimize(loss, 1.0, ox.levenberg_marquardt(), max_steps=1)
+        return weakref.ref(loss.functions.traces[0])
+
+    trace = fit()
+    compiling._program.cache_clear()
+    gc.collect()
+    assert trace() is None

@@ -116,3 +116,10 @@ def test_sam_trains():
 def test_an_optimizer_with_a_protocol_of_its_own_is_refused(optimizer):
     with pytest.raises((TypeError, ValueError), match="needs a training loop of your own"):
         ox.minimize(jnp.square, 3.0, optimizer)
+
+
+def test_a_replaced_init_is_used():
+    plain = ox.levenberg_marquardt()
+    damped = plain._replace(init=lambda w: plain.init(w)._replace(damping=jnp.float32(3)))
+    result = ox.minimize(ox.least_squares(lambda w: w - 1), 0.0, damped, max_steps=1)
+    assert result.params == pytest.approx(1 / (1 + 3))
