@@ -19,6 +19,7 @@ Value = TypeVar("Value")
 
 _HIGHEST_DERIVATIVE = 2  # That any method takes of a loss.
 _RULE_PARAMETERS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
+_OPAQUE = ("while", "scan", "bitcast_convert_type")
 _CLOSURE_DEPTH = 6  # A function may close over itself.
 _of_jitted: weakref.WeakKeyDictionary[Any, dict[int, Hashable]] = weakref.WeakKeyDictionary()
 
@@ -67,6 +68,12 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield from equations(inner)
 
 
+def largest_array(function: Callable[..., Any], *arguments: PyTree) -> int:
+    """The most entries of any array that `function` computes."""
+    inside = equations(jax.make_jaxpr(function)(*arguments).jaxpr)
+    return max((getattr(x.aval, "size", 1) for eqn in inside for x in eqn.outvars), default=1)
+
+
 def has_custom_rules(jaxpr: core.Jaxpr) -> bool:
     return any(eqn.primitive in _DERIVATIVES for eqn in equations(jaxpr))
 
@@ -91,17 +98,29 @@ def has_reverse_mode(function: Callable[[PyTree], jax.Array], params: PyTree) ->
     return True
 
 
-def has_second_derivative(function: Callable[[PyTree], jax.Array], params: PyTree) -> bool:
-    """In forward mode. A custom rule may get its slope from a callback, which has none."""
-    if not has_custom_rules(jax.make_jaxpr(function)(params).jaxpr):
-        return True
-    try:
-        jax.eval_shape(
-            lambda p: jax.jvp(lambda q: jax.jvp(function, (q,), (q,)), (p,), (p,)), params
-        )
-    except (NotImplementedError, TypeError, ValueError):
-        return False
-    return has_forward_mode(function, params)
+def has_opaque_rules(jaxpr: core.Jaxpr) -> bool:
+    """Whether the derivative of a custom rule's code may differ from that of its results.
+
+    A bisection gives the right root, and nonsense for its slope.
+    """
+
+    def is_opaque(eqn: core.JaxprEqn) -> bool:
+        try:
+            rule = _DERIVATIVES[eqn.primitive](eqn)
+        except Exception:  # It is raised again if the weights need this rule.
+            return False
+        return any(step.primitive.name in _OPAQUE for step in _outside_rules(rule.jaxpr))
+
+    return any(is_opaque(x) for x in _outside_rules(jaxpr) if x.primitive in _DERIVATIVES)
+
+
+def _outside_rules(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """`equations`, without the code that a derivative rule stands in for."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        if eqn.primitive not in (*_DERIVATIVES, primitives.linear_solve_p):
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from _outside_rules(inner)
 
 
 def fingerprint(jaxpr: core.Jaxpr, order: int = _HIGHEST_DERIVATIVE) -> Hashable:

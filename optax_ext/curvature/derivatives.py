@@ -3,16 +3,21 @@
 A `custom_vjp` has no forward mode, and a `while_loop` has no reverse mode.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import primitives
 
 from optax_ext.checks import PyTree
-from optax_ext.jaxprs import has_reverse_mode, has_second_derivative
-from optax_ext.vectors import divide, flatten, norm, resolution, unflatten
+from optax_ext.curvature.differences import difference
+from optax_ext.jaxprs import equations, has_forward_mode, has_opaque_rules, has_reverse_mode
+from optax_ext.vectors import flatten, resolution, unflatten
 
 Product = Callable[[jax.Array], jax.Array]
+Result = TypeVar("Result")
 
 
 def value_and_grad(
@@ -24,27 +29,51 @@ def value_and_grad(
     return value, jax.tree.map(lambda g, p: jnp.asarray(g, p.dtype), grad, params)
 
 
+def jvp(
+    function: Callable[[PyTree], jax.Array], point: PyTree, tangent: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    """`jax.jvp`, or without a forward mode the transpose of the reverse mode.
+
+    That fails if a rule is not linear code, but a solver loop, a callback or a clip.
+    """
+    if has_forward_mode(function, point):
+        return jax.jvp(function, (point,), (tangent,))
+    value, pull_back = jax.vjp(function, point)
+    return value, jax.linear_transpose(pull_back, value)((tangent,))[0]
+
+
+def attempted(derivative: Callable[..., Result], *arguments: Any) -> Result | None:
+    """None if JAX lacks a rule. Only an attempt can tell, and each primitive has its own error."""
+    try:
+        return derivative(*arguments)
+    except Exception:
+        return None
+
+
 def hessian_product(function: Callable[[PyTree], jax.Array], params: PyTree) -> Product:
     """Multiplies flat vectors by the Hessian of `function` at `params`."""
-    weights = flatten(params)
+    weights, program = flatten(params), jax.make_jaxpr(function)(params).jaxpr
 
+    @jax.jit  # Traced once for all its uses.
     def gradient(weights: jax.Array) -> jax.Array:
         return flatten(value_and_grad(function, unflatten(weights, params))[1])
 
-    if has_second_derivative(function, params):
+    by_differences = functools.partial(difference, gradient, weights, resolution(params))
+    exact = None if has_opaque_rules(program) else attempted(_exact_product, gradient, weights)
+    if exact is None:
+        return by_differences
+    # A power of zero can have a finite slope, but its second derivative comes out as 0 · ∞.
+    if any(eqn.primitive is primitives.pow_p for eqn in equations(program)):
+        return lambda vector: by_differences(vector, exact(vector))
+    return exact
+
+
+def _exact_product(gradient: Product, weights: jax.Array) -> Product:
+    if has_forward_mode(gradient, weights):
         return jax.linearize(gradient, weights)[1]
-
-    # Not reverse over reverse: custom rules often hold solver loops or callbacks, which have no
-    # derivatives of their own. A central difference keeps two thirds of the digits.
-    length = norm(weights)
-    reach = resolution(params) ** (1 / 3) * jnp.where(length > 0, length, 1)
-
-    def difference(vector: jax.Array) -> jax.Array:
-        size = norm(vector)
-        offset = reach * divide(vector, size)
-        return (gradient(weights + offset) - gradient(weights - offset)) * (size / (2 * reach))
-
-    return difference
+    product = jax.jit(lambda vector: jvp(gradient, weights, vector)[1])
+    product.eval_shape(weights)  # If it fails, it must do so now.
+    return product
 
 
 def balanced_hessian(

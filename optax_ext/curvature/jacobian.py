@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree
+from optax_ext.curvature.derivatives import attempted, jvp
 from optax_ext.curvature.outer_products import Outer, with_outer_products
-from optax_ext.jaxprs import has_forward_mode, has_reverse_mode, has_second_derivative
+from optax_ext.jaxprs import has_forward_mode, has_opaque_rules, has_reverse_mode, largest_array
 from optax_ext.objectives.examples import Term, map_in_chunks, sum_over_chunks
 from optax_ext.objectives.objective import BoundLoss
 from optax_ext.sharding import replicated, spread
@@ -24,9 +25,9 @@ Mode: TypeAlias = Literal["forward", "reverse"]
 # factors have the shapes (rows, uses, m) and (rows, uses, n), or None if they are all zero.
 Block: TypeAlias = jax.Array | Outer | None
 
-# An example with many residuals is differentiated in this many directions at a time. All at once
-# would hold that many copies of its activations.
-_DIRECTIONS_AT_ONCE = 128
+# An example with many residuals is differentiated in up to this many directions at a time, as each
+# takes a copy of its activations. Those may have this many entries, or a quarter of its Jacobian's.
+_DIRECTIONS_AT_ONCE, _ENTRIES_AT_ONCE = 128, 2**22
 
 # Where a model has no second derivative, it is a difference of slopes this far along the step.
 _DIFFERENCE_STEP = 0.1
@@ -101,10 +102,10 @@ class Linearization:
         """The first and the second derivative of the residuals along `direction`."""
         tangent = self._tangent(direction)
         slope_at = functools.partial(self._slope, tangent)
-        if has_second_derivative(self.residuals_at, self.params):
-            return jax.jvp(slope_at, (self.params,), (tangent,))
-        # Not reverse over reverse: custom rules often hold solver loops or callbacks, which have
-        # no derivatives of their own.
+        if not has_opaque_rules(jax.make_jaxpr(self.residuals_at)(self.params).jaxpr):
+            exact = attempted(jvp, jax.jit(slope_at), self.params, tangent)
+            if exact is not None:
+                return exact
         ahead = optax.tree.add_scale(self.params, _DIFFERENCE_STEP, tangent)
         slope = slope_at(self.params)
         return slope, (slope_at(ahead) - slope) / _DIFFERENCE_STEP
@@ -116,6 +117,11 @@ class Linearization:
     def _has_reverse(self) -> bool:
         return has_reverse_mode(self.residuals_at, self.params)
 
+    @functools.cached_property
+    def _has_jvp(self) -> bool:
+        trial = functools.partial(jax.eval_shape, functools.partial(jvp, self.residuals_at))
+        return self._has_forward or attempted(trial, self.params, self.params) is not None
+
     def _mode(self, jacobian: str, width: int) -> Mode:
         if jacobian == "forward" and not self._has_forward:
             raise ValueError(
@@ -126,7 +132,7 @@ class Linearization:
                 'A `while_loop` in the model has no reverse mode. Use `jacobian="auto"`.'
             )
         if jacobian == "auto":
-            is_forward = not self._has_reverse or (self._has_forward and width > self.weights.size)
+            is_forward = not self._has_reverse or (width > self.weights.size and self._has_jvp)
         else:
             is_forward = jacobian == "forward"
         return "forward" if is_forward else "reverse"
@@ -135,8 +141,8 @@ class Linearization:
         return jax.jacfwd(lambda params: self.residuals_at(params) @ vector)(self.params)
 
     def _slope(self, tangent: PyTree, params: PyTree) -> jax.Array:
-        if self._has_forward:
-            return jax.jvp(self.residuals_at, (params,), (tangent,))[1]
+        if self._has_jvp:
+            return jvp(self.residuals_at, params, tangent)[1]
         return _joined(
             [
                 term.scale(width, self.dtype) * _slope_from_rows(term, params, tangent)
@@ -221,10 +227,11 @@ def _forward_blocks(term: Term, params: PyTree, example: PyTree, factor: jax.Arr
 
     def column(index: jax.Array) -> jax.Array:
         direction = unflatten(jax.nn.one_hot(index, weights.size, dtype=weights.dtype), params)
-        _, slope = jax.jvp(lambda p: term.example_residuals(p, example), (params,), (direction,))
+        _, slope = jvp(lambda p: term.example_residuals(p, example), params, direction)
         return factor * slope.astype(weights.dtype)
 
-    transposed = jax.lax.map(column, jnp.arange(weights.size), batch_size=_DIRECTIONS_AT_ONCE)
+    at_once = _directions_at_once(term, params, example)
+    transposed = jax.lax.map(column, jnp.arange(weights.size), batch_size=at_once)
     return list(jax.lax.split(transposed.T, [leaf.size for leaf in jax.tree.leaves(params)], 1))
 
 
@@ -246,7 +253,16 @@ def _reverse_blocks(term: Term, params: PyTree, example: PyTree, factor: jax.Arr
         gradients = with_outer_products(lambda c: jax.tree.leaves(pull_back(c)), picked)
         return [compact(gradient) for gradient in gradients]
 
-    return jax.lax.map(row, jnp.arange(residuals.size), batch_size=_DIRECTIONS_AT_ONCE)
+    at_once = _directions_at_once(term, params, example)
+    return jax.lax.map(row, jnp.arange(residuals.size), batch_size=at_once)
+
+
+def _directions_at_once(term: Term, params: PyTree, example: PyTree) -> int:
+    if (width := term.width(params)) <= _DIRECTIONS_AT_ONCE:
+        return _DIRECTIONS_AT_ONCE
+    entries = max(_ENTRIES_AT_ONCE, width * optax.tree.size(params) // 4)
+    fitting = entries // largest_array(term.example_residuals, params, example)
+    return min(max(1, fitting), _DIRECTIONS_AT_ONCE)
 
 
 def _joined(parts: list[jax.Array]) -> jax.Array:
