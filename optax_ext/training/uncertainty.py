@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree, Scalar, check_range, checked_weights
-from optax_ext.compiling import compiled, traced
+from optax_ext.compiling import Traced, compiled, traced
 from optax_ext.curvature.derivatives import value_and_grad
 from optax_ext.curvature.jacobian import Linearization
-from optax_ext.curvature.systems import RightHandSide, Solver, System, checked_solver
+from optax_ext.curvature.systems import Solver, checked_solver
+from optax_ext.curvature.variances import variance_of
+from optax_ext.jaxprs import has_forward_mode
 from optax_ext.objectives.examples import Term, count_examples, example_type, map_examples
 from optax_ext.objectives.objective import user_function
 from optax_ext.sharding import tracing_for, with_automatic_axes
-from optax_ext.vectors import all_finite, divide, dot, flatten, resolution, unflatten, working_dtype
+from optax_ext.vectors import divide, dot, flatten, resolution, unflatten, working_dtype
 
 _ROUNDS = 6  # Of estimating the noise and the prior.
 _SAMPLE = 256  # Training examples whose leverage is measured in each round.
@@ -80,9 +82,7 @@ def predictive_std(
     count_examples(inputs, "inputs")
     with tracing_for((params, batch, inputs)):
         model = traced(function, *((params, example_type(x)) for x in (batch[0], inputs)))
-    # Nearly exact data drown the prior in the rounding of a float32 matrix.
-    with jax.enable_x64(True):
-        return _std(model, params, batch, inputs, solver, prior_std, with_noise)
+    return _std(model, params, batch, inputs, solver, prior_std, with_noise)
 
 
 def _outputs(_: str, apply_fn: Callable[..., PyTree], params: PyTree, x: PyTree) -> PyTree:
@@ -93,7 +93,36 @@ def _outputs(_: str, apply_fn: Callable[..., PyTree], params: PyTree, x: PyTree)
 @compiled
 @with_automatic_axes
 @jax.default_matmul_precision("highest")
-def _std(
+def _std(model: Traced, params: PyTree, batch: tuple[PyTree, PyTree], *rest: Any) -> PyTree:
+    has_forward = has_forward_mode(model, params, example_type(batch[0]))
+    apply_fn = (
+        model if has_forward else functools.partial(_pinned, jax.config.jax_enable_x64, model)
+    )
+    # Nearly exact data drown the prior in the rounding of a float32 matrix.
+    with jax.enable_x64(True):
+        return _laplace(apply_fn, params, batch, *rest)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _pinned(has_x64: bool, model: Traced, params: PyTree, x: PyTree) -> PyTree:
+    """The model, with the Python of its `custom_vjp` rules run under the user's own setting."""
+    return model(params, x)
+
+
+def _forward(has_x64: bool, model: Traced, params: PyTree, x: PyTree) -> tuple[PyTree, Any]:
+    with jax.enable_x64(has_x64):
+        return jax.vjp(lambda params: model(params, x), params)
+
+
+def _backward(has_x64: bool, pull_back: Any, cotangent: PyTree) -> tuple[None, PyTree, None]:
+    with jax.enable_x64(has_x64):
+        return None, pull_back(cotangent)[0], None
+
+
+_pinned.defvjp(_forward, _backward)
+
+
+def _laplace(
     apply_fn: Callable[[PyTree, PyTree], PyTree],
     params: PyTree,
     batch: tuple[PyTree, PyTree],
@@ -123,12 +152,11 @@ def _std(
         """`jᵀA⁻¹j` for each example and output."""
         scaled = Term(lambda p, e: errors(p, e) / jnp.sqrt(noise), batch, count, count * noise.size)
         linear = Linearization([scaled], params, "auto")
-        system = solver.system(linear, None)
-        form = _inverse_form(system, linear, _definite(system, linear, precision))
+        variance = variance_of(linear, solver, precision, resolution(given))
 
         def of_row(x: PyTree, index: jax.Array) -> jax.Array:
             row = flatten(value_and_grad(lambda p: outputs(p, x)[index], params)[1])
-            return jnp.maximum(0, form(row))
+            return jnp.maximum(0, variance(row))
 
         def of_example(x: PyTree) -> jax.Array:
             return jax.lax.map(functools.partial(of_row, x), jnp.arange(noise.size))
@@ -157,23 +185,3 @@ def _std(
     std = jnp.sqrt(variances(thorough, noise, precision, inputs) + with_noise * noise)
     std = jax.vmap(lambda row, x: unflatten(row, apply_fn(given, x)))(std, inputs)
     return optax.tree.cast(std, working_dtype(given))
-
-
-def _inverse_form(
-    system: System, linear: Linearization, shift: jax.Array
-) -> Callable[[jax.Array], jax.Array]:
-    if system.inverse_form is not None:
-        return system.inverse_form(shift)
-    solve = system.factorise(shift)
-    return lambda row: dot(row, solve(RightHandSide(linear.residuals, total=row)))
-
-
-def _definite(system: System, linear: Linearization, shift: jax.Array) -> jax.Array:
-    """`shift`, or as little more as it takes not to be lost in the rounding of the matrix."""
-    probe = RightHandSide(jnp.ones_like(linear.residuals), jnp.ones_like(linear.weights))
-    rounding = jnp.finfo(linear.dtype).eps * system.trace
-
-    def is_lost(shift: jax.Array) -> jax.Array:
-        return ~all_finite(system.factorise(shift / 2)(probe)) & (shift < 8 * rounding)
-
-    return jax.lax.while_loop(is_lost, lambda s: jnp.maximum(2 * s, rounding / 256), shift)

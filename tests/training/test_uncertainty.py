@@ -128,3 +128,78 @@ def test_bad_input(message):
     good = {"batch": (np.ones((3, 2)), np.ones(3)), "inputs": np.ones((1, 2))}
     with pytest.raises((TypeError, ValueError), match=message):
         ox.predictive_std(linear, np.ones(2), **good | BAD_CALLS[message])
+
+
+def classical_errors(errors, rows, new_rows):
+    """For a Jacobian of full rank, by QR in float64."""
+    variance = np.sum(np.asarray(errors, float) ** 2) / (len(rows) - rows.shape[1])
+    whitened = np.linalg.solve(np.linalg.qr(np.asarray(rows, float))[1].T, new_rows.T)
+    return np.sqrt(variance * np.sum(whitened**2, axis=0))
+
+
+def classical_std(apply, w, batch, new):
+    std = ox.predictive_std(apply, w, batch, new, with_noise=False, prior_std=math.inf)
+    return np.asarray(std)
+
+
+def drawn(shape):
+    return jax.random.normal(jax.random.key(0), shape)
+
+
+@jax.custom_vjp
+def scrambled(x):
+    return x * drawn(x.shape)
+
+
+scrambled.defvjp(lambda x: (scrambled(x), None), lambda _, g: (g * drawn(g.shape),))
+
+
+def recurrent(w, x):
+    return jax.lax.scan(lambda h, u: (jnp.tanh(w[0] * h + w[1] * u + w[2]), None), 0.0, x)[0]
+
+
+CHANGED_BY_X64 = {
+    "Fourier features": lambda w, x: jnp.cos(x @ drawn((6, 3))) @ w,
+    "scan": recurrent,
+    "conv": lambda w, x: jnp.tanh(jax.lax.conv(x[None, None], w[None, None], (1,), "VALID")).sum(),
+    "custom_vjp": lambda w, x: scrambled(jnp.tile(w, 2) * x).sum(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGED_BY_X64)
+def test_the_model_is_the_one_that_the_user_runs(name):
+    apply, (w, x, errors) = CHANGED_BY_X64[name], random_tree([(3,), (40, 6), (40,)], scale=0.5)
+    outputs, rows = jax.jit(jax.vmap(jax.value_and_grad(apply), (None, 0)))(w, x)
+    expected = classical_errors(errors, rows, rows[:5])
+    assert classical_std(apply, w, (x, outputs - errors), x[:5]) == pytest.approx(expected, 1e-4)
+
+
+def decay(w, t):
+    return w[0] * w[1] * jnp.exp(w[2] * t)
+
+
+@pytest.mark.parametrize("unit", [1, 1e-9])
+def test_a_redundant_weight_adds_nothing(unit, dtype):
+    t, new = np.linspace(0, 4, 50, dtype=dtype), np.array([0, 0.3, 2, 9, -5], dtype)
+    errors, w = 0.1 * random_tree((50,), dtype), np.array([1.3 * unit, 2.1 / unit, -0.7], dtype)
+    rows, new_rows = (np.exp(-0.7 * x[:, None].astype(float)) * np.c_[x**0, x] for x in (t, new))
+    std = classical_std(decay, w, (t, decay(w, t) + errors), new)
+    assert std == pytest.approx(classical_errors(errors, rows, new_rows), rel=1e-3)
+
+
+@pytest.mark.parametrize("column", [lambda x: x, jnp.zeros_like], ids=["repeated", "zero"])
+def test_what_the_data_leave_open_has_a_huge_error(column):
+    x, y = random_tree([(30,), (30,)])
+    rows, new = np.c_[x, column(x)], np.array([[1, column(1.0)], [1, 0.5]], "f")
+    std = classical_std(linear, np.zeros(2, "f"), (rows, y), new)
+    assert std[0] == pytest.approx(classical_errors(y, rows[:, :1], new[:1, :1])[0], rel=1e-3)
+    assert std[1] > 1e6
+
+
+def test_a_polynomial_over_calendar_years(dtype):
+    powers = np.arange(3 if dtype is np.float32 else 5)
+    years, new, y = np.arange(1990, 2021), np.array([2005, 2030]), random_tree((31,), dtype)
+    rows, new_rows = (x[:, None].astype(dtype) ** powers.astype(dtype) for x in (years, new))
+    expected = classical_errors(y, *((x[:, None] - 2005.0) ** powers for x in (years, new)))
+    std = classical_std(linear, np.zeros(len(powers), dtype), (rows, y), new_rows)
+    assert std == pytest.approx(expected, rel=1e-3)
