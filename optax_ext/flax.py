@@ -21,7 +21,8 @@ _UPDATE_KEYWORDS = ("value", "grad", "value_fn", "batch", "context")
 class MLP(linen.Module):
     """Dense layers with an activation between them, and none after the last.
 
-    Kernels are drawn from N(0, 1 / fan-in) and biases start at zero.
+    Kernels are drawn from N(0, 1 / fan-in) and biases start at zero. Products have the highest
+    precision, as in an objective, so that an accelerator predicts with the function that it fitted.
 
     Attributes:
         features: The width of each layer, with the number of outputs last.
@@ -52,7 +53,11 @@ class MLP(linen.Module):
         kernel_init = linen.initializers.variance_scaling(1.0, "fan_in", "normal")
         for index, width in enumerate(self.features):
             layer = linen.Dense(
-                width, dtype=self.dtype, param_dtype=self.dtype, kernel_init=kernel_init
+                width,
+                dtype=self.dtype,
+                param_dtype=self.dtype,
+                precision="highest",
+                kernel_init=kernel_init,
             )
             x = layer(self.activation(x) if index else x)
         return x

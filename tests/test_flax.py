@@ -12,7 +12,7 @@ from flax import linen, serialization
 import optax_ext as ox
 from optax_ext.curvature.jacobian import Linearization
 from optax_ext.curvature.outer_products import Outer
-from optax_ext.flax import TrainState, nnx_function
+from optax_ext.flax import MLP, TrainState, nnx_function
 from tests.helpers import flat, random_tree, train
 from tests.models import import_nnx
 
@@ -209,3 +209,11 @@ print('flax.nnx' in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert output.split() == ["set()", "False"]
+
+
+def test_the_mlp_predicts_at_the_precision_of_its_training():
+    model = MLP([4, 1])
+    params = jax.eval_shape(model.init, jax.random.key(0), X)
+    program = jax.export.export(jax.jit(model.apply), platforms=["tpu"])(params, X).mlir_module()
+    products = [line for line in program.splitlines() if "dot_general" in line and " = " in line]
+    assert ["HIGHEST" in line for line in products if "stablehlo" in line] == [True, True]
