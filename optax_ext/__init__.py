@@ -20,6 +20,7 @@ from optax_ext.first_order.local_rates import (
 )
 from optax_ext.first_order.momentum import momentum, nesterov
 from optax_ext.first_order.rprop import rprop, scale_by_rprop
+from optax_ext.first_order.soap import scale_by_soap, soap
 from optax_ext.freeze import freeze
 from optax_ext.line_search.brent import scale_by_brent_linesearch
 from optax_ext.line_search.line import LineSearchState
@@ -120,6 +121,7 @@ __all__ = [
     "scale_by_one_step_secant",
     "scale_by_rprop",
     "scale_by_sign_streak",
+    "scale_by_soap",
     "scale_by_ssbfgs",
     "scale_by_ssbroyden",
     "scale_by_super_sab",
@@ -127,6 +129,7 @@ __all__ = [
     "scaled_conjugate_gradient",
     "sgd",
     "sign_streak",
+    "soap",
     "ssbfgs",
     "ssbroyden",
     "super_sab",

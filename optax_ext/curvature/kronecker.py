@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_ext.checks import PyTree
@@ -54,17 +55,18 @@ class Estimate(NamedTuple):
     def _rotated(self, axes: list[Axes], vector: jax.Array) -> jax.Array:
         parts = jax.lax.split(vector, [math.prod(shape) for shape in self.shapes])
         leaves = zip(axes, parts, self.shapes, strict=True)
-        return flatten([_rotated(pair, part.reshape(shape)) for pair, part, shape in leaves])
+        return flatten([rotated(pair, part.reshape(shape)) for pair, part, shape in leaves])
 
 
 def identity_estimate(params: PyTree, max_side: int) -> Estimate:
     """The identity, for a state that is laid out before the loss is known."""
-    shapes, ones = list(map(_matrix_shape, jax.tree.leaves(params))), jnp.ones_like(flatten(params))
+    shapes, ones = list(map(matrix_shape, jax.tree.leaves(params))), jnp.ones_like(flatten(params))
+    return Estimate(shapes, [identity_axes(shape, max_side, ones.dtype) for shape in shapes], ones)
 
-    def axes(side: int) -> jax.Array | None:
-        return jnp.eye(side, dtype=ones.dtype) if 1 < side <= max_side else None
 
-    return Estimate(shapes, [(axes(rows), axes(columns)) for rows, columns in shapes], ones)
+def identity_axes(shape: tuple[int, int], max_side: int, dtype: np.dtype) -> Axes:
+    left, right = (jnp.eye(side, dtype=dtype) if 1 < side <= max_side else None for side in shape)
+    return left, right
 
 
 def kronecker_estimate(
@@ -78,7 +80,7 @@ def kronecker_estimate(
     pairs = zip(linear.terms, linear.modes, strict=True)
     terms = [_with_few_rows(term, mode, params) for term, mode in pairs]
     samples = [jax.eval_shape(functools.partial(_first_blocks, *pair), params) for pair in terms]
-    shapes = shapes or list(map(_matrix_shape, jax.tree.leaves(params), *samples))
+    shapes = shapes or list(map(matrix_shape, jax.tree.leaves(params), *samples))
     entries = max(sum(leaf.size for leaf in jax.tree.leaves(blocks)) for blocks in samples)
 
     def total(of_block: Callable[..., PyTree], settings: list[PyTree], rows: float) -> PyTree:
@@ -92,7 +94,7 @@ def kronecker_estimate(
         return functools.reduce(optax.tree.add, [of_term(*pair) for pair in terms])
 
     sides = [[1 < side <= max_side for side in shape] for shape in shapes]
-    axes = jax.tree.map(_principal_axes, total(_covariances, sides, _SAMPLE_ROWS))
+    axes = jax.tree.map(principal_axes, total(covariances, sides, _SAMPLE_ROWS))
     return Estimate(shapes, axes, flatten(total(_squares, axes, math.inf)))
 
 
@@ -113,7 +115,7 @@ def _first_blocks(term: Term, mode: Mode, params: PyTree) -> list[Block]:
     return jacobian_blocks(term, mode, params, example, jnp.ones(1, flatten(params).dtype))
 
 
-def _matrix_shape(leaf: jax.Array, *blocks: Block) -> tuple[int, int]:
+def matrix_shape(leaf: jax.Array, *blocks: Block) -> tuple[int, int]:
     for block in blocks:
         if isinstance(block, Outer):
             return block.left.shape[2], block.right.shape[2]
@@ -127,7 +129,7 @@ def _as_matrices(block: jax.Array | Outer, shape: tuple[int, int]) -> jax.Array 
     return rows.reshape(len(rows), *shape)
 
 
-def _covariances(block: jax.Array | Outer, sides: list[bool]) -> Axes:
+def covariances(block: jax.Array | Outer, sides: list[bool]) -> Axes:
     """`Σ G Gᵀ` and `Σ Gᵀ G` over the rows, each as a matrix `G`."""
 
     def of_side(side: int) -> jax.Array:
@@ -142,20 +144,20 @@ def _covariances(block: jax.Array | Outer, sides: list[bool]) -> Axes:
     return of_side(0) if sides[0] else None, of_side(1) if sides[1] else None
 
 
-def _principal_axes(covariance: jax.Array) -> jax.Array:
+def principal_axes(covariance: jax.Array) -> jax.Array:
     return jnp.linalg.eigh(covariance)[1]
 
 
 def _squares(block: jax.Array | Outer, axes: Axes) -> jax.Array:
     """The sum of the squared rows, once they are rotated."""
     if not isinstance(block, Outer):
-        return jnp.sum(_rotated(axes, block) ** 2, axis=0)
-    left, right = (_rotated((None, side), factor) for side, factor in zip(axes, block, strict=True))
+        return jnp.sum(rotated(axes, block) ** 2, axis=0)
+    left, right = (rotated((None, side), factor) for side, factor in zip(axes, block, strict=True))
     pairs = [factor[:, :, None] * factor[:, None] for factor in (left, right)]
     return jnp.maximum(0, jnp.einsum("rklm,rkln->mn", *pairs))
 
 
-def _rotated(axes: Axes, matrices: jax.Array) -> jax.Array:
+def rotated(axes: Axes, matrices: jax.Array) -> jax.Array:
     left, right = axes
     matrices = matrices if left is None else jnp.einsum("...mn,mp->...pn", matrices, left)
     return matrices if right is None else matrices @ right

@@ -14,7 +14,8 @@ def written_after(first: jax.Array, then: jax.Array) -> jax.Array:
 
     If `first` reads the array that `then` replaces, XLA copies it unless it sees this order.
     """
-    return jnp.where(jnp.isnan(first.ravel()[:1].sum()), 0, then)
+    never = first.ravel()[:1].sum() > jnp.inf
+    return jnp.where(never, 0, then)
 
 
 def clipped(x: jax.Array, least: Scalar, most: Scalar) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree, Scalar, check_non_negative, check_positive, checked_count
-from optax_ext.first_order.rule import Rate, checked, rate_at
+from optax_ext.first_order.rule import Rate, checked, is_placeholder, rate_at
 from optax_ext.link import Inputs, Link
 from optax_ext.vectors import working_dtype
 
@@ -91,6 +91,9 @@ class _BoldDriver(Link):
     eta_minus: Scalar
     eta_plus: Scalar
     tolerated_rise: Scalar
+
+    def init(self, params: PyTree) -> Any:
+        return self.start(params) if is_placeholder(params) else super().init(params)
 
     def start(self, params: PyTree) -> BoldDriverState:
         return BoldDriverState(jnp.ones((), working_dtype(params)), jnp.zeros((), bool))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,16 @@ import optax
 
 from optax_ext.checks import PyTree, Scalar, check_non_negative, check_positive, check_range
 from optax_ext.curvature.derivatives import value_and_grad
-from optax_ext.first_order.rule import Rate, checked, rate_at, rule, traceable, traced_rate, widened
+from optax_ext.first_order.rule import (
+    Rate,
+    checked,
+    is_placeholder,
+    rate_at,
+    rule,
+    traceable,
+    traced_rate,
+    widened,
+)
 from optax_ext.link import Inputs, Link
 from optax_ext.vectors import flatten, largest, projection, working_dtype
 
@@ -107,6 +116,9 @@ class _Nesterov(Link):
     def traced(self) -> "_Nesterov":
         return dataclasses.replace(self, learning_rate=traced_rate(self.learning_rate))
 
+    def init(self, params: PyTree) -> Any:
+        return self.start(params) if is_placeholder(params) else super().init(params)
+
     def start(self, params: PyTree) -> NesterovState:
         steps = jnp.zeros((), jnp.int32) if callable(self.learning_rate) else None
         return NesterovState(steps, optax.tree.zeros_like(widened(params)))
@@ -138,7 +150,9 @@ def _shaped_alike(ahead: PyTree, inputs: Inputs) -> PyTree:
 
     def if_shaped() -> tuple[jax.Array, PyTree]:
         free = inputs.free_leaves()
-        return projection(flatten(updates), flatten(masked(free, grad))), free
+        pair = flatten(updates), flatten(masked(free, grad))
+        is_finite = jnp.isfinite(pair[0] - pair[1])  # One weight's NaN must not reach the others.
+        return projection(*(jnp.where(is_finite, vector, 0) for vector in pair)), free
 
     def if_not() -> tuple[jax.Array, PyTree]:
         return jnp.ones((), working_dtype((updates, grad))), jax.tree.map(lambda _: True, grad)

@@ -10,7 +10,7 @@ import optax
 
 from optax_ext.checks import PyTree, Scalar
 from optax_ext.first_order.cpu_speed import clipped
-from optax_ext.first_order.rule import Rate, rate_at
+from optax_ext.first_order.rule import Rate, for_each_leaf, rate_at
 from optax_ext.vectors import working_dtype
 
 # The floor and the ceiling of the gain, where the user gives none for the rate.
@@ -54,7 +54,7 @@ def per_weight(
             jnp.zeros((), jnp.int32) if callable(learning_rate) else None,
             jnp.zeros((), working_dtype(params)) if compares_losses else None,
             optax.tree.ones_like(params),
-            [empty_memory(leaf) for leaf in jax.tree.leaves(params)],
+            for_each_leaf(empty_memory, params),
         )
 
     def update(

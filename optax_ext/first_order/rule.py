@@ -28,6 +28,7 @@ _RANGES: dict[str, tuple[float, float, str]] = {
     **dict.fromkeys(["initial_accumulator_value", "initial_rms", "initial_scale"], _NON_NEGATIVE),
     **dict.fromkeys(["momentum", "decay", "rho", "b1", "b2", "phi", "theta"], _DECAY),
     **dict.fromkeys(["min_step_size", "max_step_size", "power"], _POSITIVE),
+    "weight_decay": _NON_NEGATIVE,
     "eta_minus": _SHRINKING,
     "eta_plus": _GROWING,
     "p": (0, math.inf, "(]"),
@@ -89,6 +90,16 @@ def widened(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.astype(working_dtype(leaf)), tree)
 
 
+def is_placeholder(params: PyTree) -> bool:
+    """Whether this is the empty tree with which `optax.tree_map_params` probes a state's layout."""
+    return type(params).__name__ == "_ParamsPlaceholder"
+
+
+def for_each_leaf(function: Callable[[jax.Array], Any], params: PyTree) -> Any:
+    """A list for a state. `optax.tree_map_params` sees it as one field that holds no weights."""
+    return np.zeros(()) if is_placeholder(params) else list(map(function, jax.tree.leaves(params)))
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Call:
@@ -117,10 +128,14 @@ def _update(
 ) -> tuple[PyTree, PyTree]:
     dynamic = {name: traced_rate(argument) for name, argument in call.dynamic.items()}
     call = dataclasses.replace(call, dynamic=dynamic)
-    return _apply(call, real_arrays(updates), state, real_arrays(value))
+    reads_params = "weight_decay" in call.dynamic or "weight_decay" in dict(call.static)
+    arrays = real_arrays(params if reads_params else None), real_arrays(value)
+    return _apply(call, real_arrays(updates), state, *arrays)
 
 
 @compiled
-def _apply(call: _Call, updates: PyTree, state: PyTree, value: Any) -> tuple[PyTree, PyTree]:
-    new_updates, new_state = call.build().update(widened(updates), state, value=value)
-    return optax.tree.cast_like((new_updates, new_state), (updates, state))
+def _apply(
+    call: _Call, updates: PyTree, state: PyTree, params: PyTree, value: Any
+) -> tuple[PyTree, PyTree]:
+    results = call.build().update(widened(updates), state, widened(params), value=value)
+    return optax.tree.cast_like(results, (updates, state))

@@ -76,6 +76,7 @@ METHODS = {
     "adagrad": Method(RULE, ox.adagrad, 0.1),
     "adadelta": Method(RULE, ox.adadelta, 10.0),
     "lp_adam": Method(RULE, ox.lp_adam, 0.05, 3),
+    "soap": Method(RULE, ox.soap, 0.05),
     "rprop": Method(RULE, ox.rprop, 0.05, traits="typical"),
     "rprop-irprop+": Method(RULE, ox.rprop, 0.05, variant="irprop+"),
     "sign_streak": Method(RULE, ox.sign_streak, 0.1),

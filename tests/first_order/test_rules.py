@@ -194,6 +194,7 @@ def test_a_rate_of_zero_in_a_warm_up_does_no_harm():
 
 
 NAMES = sorted({name for name, _ in RULES} | {"nesterov", "bold_driver"})
+PER_WEIGHT = ["rprop", "sign_streak", "delta_bar_delta", "super_sab", "adagrad"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -205,6 +206,40 @@ def test_each_rule_trains_the_flax_mlp_in_a_chain(name):
     rule = getattr(ox, name)(rate, **({"p": 3} if name == "lp_adam" else {}))
     path, _ = train(loss, optax.chain(optax.clip_by_global_norm(1.0), rule), params, 500, batch)
     assert loss(path[-1], batch) < loss(params, batch) / 10
+
+
+def rule_named(name):
+    return getattr(ox, name)(decaying, **({"p": 3} if name == "lp_adam" else {}))
+
+
+@pytest.mark.parametrize("name", [*NAMES, "soap"])
+def test_optax_finds_the_weights_in_the_state(name):
+    optimizer, params = rule_named(name), {"a": jnp.ones((2, 3)), "b": jnp.ones(4)}
+    state = optimizer.init(params)
+    labels = optax.tree_map_params(
+        optimizer, lambda _, x: x, state, {"a": "a", "b": "b"}, transform_non_params=lambda _: None
+    )
+    copies = {"sgd": 0, "bold_driver": 0, "adadelta": 2, "soap": 2}.get(name, 1 + ("adam" in name))
+    assert jax.tree.leaves(labels) == ["a", "b"] * copies
+    same = optax.tree_map_params(optimizer, jnp.copy, state)
+    assert jax.tree.structure(same) == jax.tree.structure(state)
+
+
+@pytest.mark.parametrize(
+    "rule", [("rprop", {"variant": "rprop+"}), *((name, {}) for name in PER_WEIGHT)], ids=label
+)
+def test_a_nan_stays_with_its_weight(rule):
+    optimizer, (gradients, values) = getattr(ox, rule[0])(0.1, **rule[1]), signals(0)
+    gradients[3, 0] = np.nan
+    expected = respond(optimizer, gradients[:, 1:], values)
+    assert respond(optimizer, gradients, values)[:, 1:] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_nan_stays_with_its_weight_under_nesterov():
+    optimizer, w = ox.nesterov(0.1), jnp.ones(3)
+    grad = (2 * w).at[0].set(jnp.nan)
+    step, _ = optimizer.update(grad / 2, optimizer.init(w), w, grad=grad, value_fn=lambda w: w @ w)
+    assert step[1:] == pytest.approx(-0.1)
 
 
 def test_partitions_take_different_rules():
