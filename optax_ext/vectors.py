@@ -15,12 +15,19 @@ from optax_ext.fusion import ANY_ORDER
 
 # XLA's CPU compiler splits a longer concatenation over threads, which makes it ten times slower.
 _LONG = 2**15
+FORMULA_WEIGHTS = 16  # So few weights may be a formula's, whatever their shapes.
 
 
 def working_dtype(tree: PyTree) -> np.dtype:
     """The widest type among the leaves, and at least float32."""
     dtypes = (jnp.result_type(leaf) for leaf in jax.tree.leaves(tree))
     return functools.reduce(jnp.promote_types, dtypes, np.dtype(np.float32))
+
+
+def is_network(params: PyTree) -> bool:
+    """Whether the weights look like layers. Others may each have their own units."""
+    matrices = sum(leaf.ndim > 1 for leaf in jax.tree.leaves(params))
+    return matrices > 1 and optax.tree.size(params) > FORMULA_WEIGHTS
 
 
 def resolution(tree: PyTree) -> float:

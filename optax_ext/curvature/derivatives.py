@@ -19,6 +19,8 @@ from optax_ext.vectors import flatten, resolution, unflatten
 Product = Callable[[jax.Array], jax.Array]
 Result = TypeVar("Result")
 
+_ROUNDS, _PROBES = 6, 4
+
 
 def value_and_grad(
     function: Callable[[PyTree], jax.Array], params: PyTree
@@ -91,3 +93,19 @@ def balanced_hessian(
     diagonal = jnp.abs(jnp.diagonal(hessian))
     units = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, jnp.max(jnp.abs(hessian))))
     return units[:, None] * hessian * units, units
+
+
+def estimated_units(product: Product, like: jax.Array) -> jax.Array:
+    """Units in which the Hessian's rows have about length one, or infinity for a row of zeros.
+
+    Each round halves the logarithms of their errors (Bradley and Murray 2011).
+    """
+
+    def improved(units: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        noise = jax.random.uniform(key, (_PROBES, like.size), like.dtype, -2, 2)
+        lengths = units * jnp.mean(jnp.abs(jax.lax.map(product, units * noise)), axis=0)
+        return jnp.where(lengths > 0, units * jax.lax.rsqrt(lengths), units), lengths == 0
+
+    keys = jax.random.split(jax.random.key(0), _ROUNDS)
+    units, are_zero = jax.lax.scan(improved, jnp.ones_like(like), keys)
+    return jnp.where(are_zero.all(axis=0), jnp.inf, units)

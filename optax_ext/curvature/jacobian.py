@@ -1,5 +1,6 @@
 """The residuals at given weights, their Jacobian's rows, and products with it."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -14,7 +15,7 @@ from optax_ext.checks import PyTree
 from optax_ext.curvature.derivatives import attempted, jvp
 from optax_ext.curvature.outer_products import Outer, with_outer_products
 from optax_ext.jaxprs import has_forward_mode, has_opaque_rules, has_reverse_mode, largest_array
-from optax_ext.objectives.examples import Term, map_in_chunks, sum_over_chunks
+from optax_ext.objectives.examples import Add, Term, map_in_chunks, sum_over_chunks
 from optax_ext.objectives.objective import BoundLoss
 from optax_ext.sharding import replicated, spread
 from optax_ext.vectors import flatten, held_still, per_weight, stepped, unflatten, working_dtype
@@ -66,6 +67,15 @@ class Linearization:
                 for term, width in zip(self._terms, self.widths, strict=True)
             ]
         )
+
+    def magnified(self, factor: jax.Array) -> "Linearization":
+        """With `r` and `J` multiplied by `factor`."""
+        new = copy.copy(self)
+        new.terms = [dataclasses.replace(t, weight=t.weight * factor**2) for t in self.terms]
+        new.residuals = factor * self.residuals
+        new.residuals_at = jax.jit(lambda params: factor * self.residuals_at(params))
+        new._pull_back = lambda vector: self._pull_back(factor * vector)
+        return new
 
     def moved(self, step: jax.Array) -> PyTree:
         return unflatten(stepped(self.weights, step, self.params), self.params)
@@ -182,6 +192,7 @@ def sum_over_rows(
     params: PyTree,
     chunk_length: int,
     sample: float = math.inf,
+    add: Add | None = None,
 ) -> PyTree:
     """Adds up a function of the term's blocks over chunks of examples, or over about `sample`."""
     width, dtype = term.width(params), working_dtype(params)
@@ -197,7 +208,7 @@ def sum_over_rows(
             ]
         )
 
-    return sum_over_chunks(of_chunk, term.examples, term.count, chunk_length, stride)
+    return sum_over_chunks(of_chunk, term.examples, term.count, chunk_length, stride, add)
 
 
 def columns(block: jax.Array | Outer) -> jax.Array:

@@ -33,11 +33,13 @@ def truncated_cg(
     radius: jax.Array | None = None,
     precondition: Callable[[jax.Array], jax.Array] = lambda residual: residual,
     min_products: jax.Array | int | None = None,
+    max_decrease: jax.Array | None = None,
 ) -> Iterate:
     """Solves `A x = rhs` until the residual is `tolerance` times as long as `rhs`.
 
     A direction without positive curvature is followed as far as `radius`, if that is finite. After
-    `min_products`, the solve also ends once it has levelled off.
+    `min_products`, the solve also ends once it has levelled off. It ends, too, when `rhs·x` is
+    `max_decrease` times `rhs·rhs`.
     """
     # Solved for a unit vector, whose squares cannot overflow or underflow.
     length = norm(rhs)
@@ -47,6 +49,8 @@ def truncated_cg(
         is_open = (dot(it.residual, it.residual) > tolerance**2) & (it.products < max_products)
         if min_products is not None:
             is_open &= it.is_gaining | (it.products < min_products)
+        if max_decrease is not None:
+            is_open &= it.decrease < max_decrease
         return is_open & it.is_inside
 
     def advance(it: Iterate) -> Iterate:

@@ -9,10 +9,13 @@ import jax.numpy as jnp
 from optax_ext.checks import PyTree, Scalar
 from optax_ext.curvature.derivatives import value_and_grad
 from optax_ext.curvature.jacobian import Linearization, linearized
-from optax_ext.curvature.systems import RightHandSide, Solver
+from optax_ext.curvature.orthogonal import column_lengths, triangle_of
+from optax_ext.curvature.systems import RightHandSide, Solver, orthogonal_system
 from optax_ext.objectives.objective import BoundLoss
 from optax_ext.objectives.supervised import Supervised
-from optax_ext.vectors import divide, dot, flatten, norm, projection, spacing, stepped
+from optax_ext.vectors import divide, dot, flatten, is_network, norm, projection, spacing, stepped
+
+_MAX_QR_WEIGHTS = 256  # QR takes several times as long as `JᵀJ`.
 
 
 class Assessment(NamedTuple):
@@ -25,15 +28,33 @@ class Model:
     """Says what a step should do to the loss, and measures what it does.
 
     `free` says for each leaf whether it may move; None frees all. `l2` replaces the objective's.
+    With `is_exacting`, a formula's system is solved by QR, and the model is of the loss times
+    `magnification²`.
     """
 
     def __init__(
-        self, loss: BoundLoss, params: PyTree, solver: Solver, free: PyTree, l2: Scalar | None
+        self,
+        loss: BoundLoss,
+        params: PyTree,
+        solver: Solver,
+        free: PyTree,
+        l2: Scalar | None,
+        is_exacting: bool = False,
     ) -> None:
-        self.linear = linear = linearized(loss, params, solver.jacobian, free)
+        linear = linearized(loss, params, solver.jacobian, free)
         self.l2 = None if l2 is None else jnp.asarray(l2, linear.dtype)
-        self.system = solver.system(linear, self.l2)
-        self.free = linear.free
+        self.magnification: jax.Array | float = 1.0
+        most_weights = min(_MAX_QR_WEIGHTS, solver.max_size, linear.residuals.size)
+        if is_exacting and linear.weights.size <= most_weights and not is_network(params):
+            triangle = triangle_of(linear, params)
+            if l2 is None and not isinstance(loss.objective, Supervised):
+                self.magnification = factor = _magnification(linear, triangle)
+                linear, triangle = linear.magnified(factor), factor * triangle
+            penalty = 0.0 if self.l2 is None else self.l2
+            self.system = orthogonal_system(linear, triangle, penalty, solver.scaling)
+        else:
+            self.system = solver.system(linear, self.l2)
+        self.linear, self.free = linear, linear.free
         self.free_weights = self.free * linear.weights
 
         self._fit: _Squares | _Convex = _Squares(linear)
@@ -64,12 +85,13 @@ class Model:
         """
         residuals = self.linear.residuals
         penalty = None if self.l2 is None else self.l2 * self.free_weights
-        known = None if grad is None else self.free * grad / 2
+        half = self.magnification**2 / 2
+        known = None if grad is None else self.free * grad * half
         gradient = RightHandSide(residuals, penalty, known).whole(self.linear)
         if updates is None:
             return RightHandSide(residuals, penalty, gradient)
 
-        total = updates / 2
+        total = updates * half
         multiple = jnp.where(jnp.all(total == gradient), 1, projection(total, gradient))
         rest = total - multiple * gradient
         # Little damping would blow up a rest that is only the rounding of the gradient.
@@ -109,6 +131,21 @@ class Model:
 
     def _penalty_decrease(self, step: jax.Array) -> jax.Array | float:
         return 0.0 if self.l2 is None else self.l2 * _decrease(self.linear.weights, step)
+
+
+def _magnification(linear: Linearization, triangle: jax.Array) -> jax.Array:
+    """A power of two that keeps the squares of tiny residuals from underflowing, or else one.
+
+    It has only four values, because each change puts the stored damping out of scale.
+    """
+    lengths, bits = column_lengths(triangle), jnp.finfo(linear.dtype).maxexp // 7
+    size = jnp.max(lengths * jnp.abs(linear.weights)) + jnp.max(jnp.abs(linear.residuals))
+    factor = jnp.ones((), linear.dtype)
+    for stage in (1, 2, 3):
+        is_tiny = size < 2.0 ** (-bits * (stage + 1))
+        has_room = jnp.max(lengths) < 2.0 ** (bits * (3 - stage) + 2)
+        factor = jnp.where(is_tiny & has_room, 2.0 ** (bits * stage), factor)
+    return factor
 
 
 # How far the loss falls at the moved weights, and a function that gives its slope there.

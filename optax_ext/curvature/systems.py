@@ -1,4 +1,4 @@
-"""Three ways to solve `(JᵀJ + l2 I + damping D) x = b`, and the choice among them."""
+"""Four ways to solve `(JᵀJ + l2 I + damping D) x = b`, and the choice among them."""
 
 import dataclasses
 import functools
@@ -15,6 +15,7 @@ from optax_ext.checks import check_choice, checked_count, checked_max_size
 from optax_ext.curvature.jacobian import Block, Linearization, columns, multiply
 from optax_ext.curvature.kronecker import kronecker_estimate
 from optax_ext.curvature.krylov import truncated_cg
+from optax_ext.curvature.orthogonal import column_lengths, with_diagonal
 from optax_ext.curvature.tall import column_order, normal_matrix
 from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
 from optax_ext.vectors import divide, dot, norm, plus_diagonal, random_signs, unflatten
@@ -24,6 +25,7 @@ Jacobian: TypeAlias = Literal["auto", "forward", "reverse"]
 
 CG_STEPS = 12
 _MAX_SIDE = 2048  # The axes of a wider layer cost more than they save.
+_PARALLEL = 8  # Columns whose angle is less than this many epsilons.
 _PATIENCE = 16  # A solve that keeps gaining may take this many times `cg_steps`.
 
 
@@ -58,6 +60,7 @@ class System(NamedTuple):
     effective_size: Callable[[jax.Array], jax.Array]
     # For a shift, `v ↦ v·(JᵀJ + shift I)⁻¹v`, where a solve would give it less exactly.
     inverse_form: Callable[[jax.Array], Callable[[jax.Array], jax.Array]] | None = None
+    has_squares: bool = True  # Whether it forms squares of `J`, and so loses half of the digits.
 
 
 @jax.tree_util.register_dataclass
@@ -93,6 +96,32 @@ def checked_solver(
     check_choice("jacobian", jacobian, ("auto", "forward", "reverse"))
     steps = checked_count("cg_steps", cg_steps)
     return Solver(steps, scaling, jacobian, checked_max_size(max_size))
+
+
+def orthogonal_system(
+    linear: Linearization, triangle: jax.Array, l2: jax.Array | float, scaling: str
+) -> System:
+    """From the triangle of `J = QR`."""
+    lengths, epsilon = column_lengths(triangle), jnp.finfo(linear.dtype).eps
+    diagonal = lengths**2
+    metric = _damping_metric(diagonal + l2, scaling)
+    # Redundant weights would drift with the rounding of the gradient, unless they stay damped.
+    is_redundant = jnp.abs(jnp.diagonal(triangle)) < _PARALLEL * epsilon * lengths
+    least = l2 + jnp.where(is_redundant, epsilon * diagonal, 0)
+
+    def factorise(damping: jax.Array) -> Solve:
+        factor = with_diagonal(triangle, jnp.sqrt(least + damping * metric))
+        return lambda rhs: jax.scipy.linalg.cho_solve((factor.T, True), rhs.whole(linear))
+
+    return System(
+        factorise,
+        jnp.sum(diagonal),
+        metric,
+        (diagonal + l2) / metric,
+        lambda sizes: norm(jnp.hypot(lengths, l2**0.5) * sizes),
+        lambda shift: _effective_size(triangle.T @ triangle, shift),
+        has_squares=False,
+    )
 
 
 def _tall_system(linear: Linearization, l2: jax.Array | float, scaling: str) -> System:
@@ -238,7 +267,16 @@ def _cholesky_solver(
 def _cholesky(upper: jax.Array, shift: jax.Array | float) -> jax.Array:
     # The transpose is free, as LAPACK stores by columns. The bare primitive skips the clearing of
     # the triangle that nothing reads, which takes as long as the factorisation.
-    return cholesky_p.bind(plus_diagonal(upper.T, shift))
+    return cholesky_p.bind(_as_symmetric(plus_diagonal(upper.T, shift)))
+
+
+@jax.custom_jvp
+def _as_symmetric(lower: jax.Array) -> jax.Array:
+    """Unlike the factorisation, its derivative reads both triangles."""
+    return lower
+
+
+_as_symmetric.defjvps(lambda change, *_: jnp.tril(change) + jnp.tril(change, -1).T)
 
 
 def _diagonal(matrix: jax.Array) -> jax.Array:

@@ -27,6 +27,8 @@ _BROADCASTING = {
     getattr(primitives, f"{name}_p") for name in ("add", "sub", "mul", "div", "max", "min")
 }
 
+Add = Callable[[jax.Array, jax.Array], jax.Array]
+
 
 @dataclasses.dataclass(frozen=True)
 class Term:
@@ -118,14 +120,15 @@ def sum_over_chunks(
     count: int,
     chunk_length: int,
     stride: int,
+    add: Add | None = None,
 ) -> PyTree:
     """Adds up `function(chunk, counts)` over chunks of every `stride`-th example.
 
-    The function must leave out the examples for which `counts` is false.
+    The function must leave out the examples for which `counts` is false. `add` replaces `+`.
     """
     if count_devices(examples) == 1:
         sample = jax.tree.map(lambda x: x[::stride], examples)
-        return _sum(function, sample, math.ceil(count / stride), chunk_length)
+        return _sum(function, sample, math.ceil(count / stride), chunk_length, add)
 
     def of_marked(chunk: PyTree, counts: jax.Array) -> PyTree:
         examples, is_wanted = chunk
@@ -137,14 +140,20 @@ def sum_over_chunks(
         if stride > 1:
             share = jax.tree.map(lambda x: x[picks % len(places)], share)
         is_wanted = (picks < len(places)) & (places[0] + picks < count)
-        return _sum(of_marked, (share, is_wanted), len(picks), chunk_length)
+        return _sum(of_marked, (share, is_wanted), len(picks), chunk_length, add)
 
     totals = on_each_device(of_share, examples, count)
+    if add is not None:
+        return jax.tree.map(functools.partial(functools.reduce, add), replicated(totals))
     return replicated(jax.tree.map(lambda x: x.sum(axis=0), totals))
 
 
 def _sum(
-    function: Callable[[PyTree, jax.Array], PyTree], examples: PyTree, count: int, chunk_length: int
+    function: Callable[[PyTree, jax.Array], PyTree],
+    examples: PyTree,
+    count: int,
+    chunk_length: int,
+    add: Add | None,
 ) -> PyTree:
     chunks = math.ceil(count / chunk_length)
     length = math.ceil(count / chunks)
@@ -156,11 +165,13 @@ def _sum(
         part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, length), examples)
         return function(part, start + jnp.arange(length) >= chunk * length)
 
-    def add(total: PyTree, chunk: jax.Array) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, total, of_chunk(chunk)), None
+    def with_chunk(total: PyTree, chunk: jax.Array) -> tuple[PyTree, None]:
+        return jax.tree.map(add or jnp.add, total, of_chunk(chunk)), None
 
+    if chunks == 1:
+        return function(examples, jnp.ones(count, bool))
     zeros = jax.tree.map(jnp.zeros_like, of_chunk.eval_shape(jnp.int32(0)))
-    return jax.lax.scan(add, zeros, jnp.arange(chunks, dtype=jnp.int32))[0]
+    return jax.lax.scan(with_chunk, zeros, jnp.arange(chunks, dtype=jnp.int32))[0]
 
 
 class _Value(NamedTuple):

@@ -12,11 +12,11 @@ from optax_ext.checks import PyTree, check_dense_size, checked_max_size
 from optax_ext.curvature.derivatives import balanced_hessian, hessian_product
 from optax_ext.second_order.direction import Direction, Move, headroom
 from optax_ext.second_order.inverse_hessian import Correction, InverseHessian
-from optax_ext.vectors import all_finite, dot, flatten, largest
+from optax_ext.vectors import FORMULA_WEIGHTS, all_finite, dot, flatten, largest
 
 _MOST_HEADROOM = 100
-# So few weights may be a formula's. If they spread this much in size, each has its own units.
-FORMULA_WEIGHTS, _SPREAD = 16, 50
+# If a formula's weights spread this much in size, each has its own units.
+_SPREAD = 50
 
 # From `b`, `h` and the number of weights, a member of the family gives `τ` and `φ`.
 Member = Callable[[jax.Array, jax.Array, int], tuple[jax.Array, jax.Array]]

@@ -16,6 +16,7 @@ from optax_ext.curvature.systems import (
     Scaling,
     Solve,
     Solver,
+    System,
     checked_solver,
 )
 from optax_ext.link import Declaration, Inputs, Link, declaration
@@ -134,13 +135,11 @@ class Damping(NamedTuple):
         )
 
 
-def _damping_limits(diagonal: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _damping_limits(system: System, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Less damping than the first changes no step, and with the second no step changes the loss."""
-    info = jnp.finfo(diagonal.dtype)
-    largest = jnp.max(diagonal)
-    floor = jnp.maximum(
-        info.eps * jnp.min(diagonal, where=diagonal > 0, initial=largest), info.tiny
-    )
+    diagonal, info = system.diagonal, jnp.finfo(system.diagonal.dtype)
+    least = jnp.min(diagonal, where=diagonal > 0, initial=jnp.max(diagonal))
+    floor = jnp.maximum(least * (info.eps if system.has_squares else info.eps**2), info.tiny)
     ceiling = jnp.maximum(jnp.sum(diagonal), scale) / info.eps**2
     return floor, jnp.clip(ceiling, floor, info.max / _MAX_FACTOR)
 
@@ -174,7 +173,7 @@ class LevenbergMarquardt(Link):
     def apply(
         self, inputs: Inputs, state: LevenbergMarquardtState
     ) -> tuple[PyTree, LevenbergMarquardtState]:
-        model, rhs = damped_problem(inputs, self.solver, inputs.loss.objective.l2)
+        model, rhs = damped_problem(inputs, self.solver, inputs.loss.objective.l2, is_exacting=True)
         step, state = self.search(model, rhs, state.damping)
         return unflatten(step, inputs.params), state
 
@@ -185,7 +184,7 @@ class LevenbergMarquardt(Link):
         system, zero = model.system, jnp.zeros((), model.linear.dtype)
         # Marquardt's damping is a share of the diagonal, and so has no units.
         scale = model.curvature_scale(rhs) if self.solver.scaling == "identity" else zero + 1
-        limits = _damping_limits(system.diagonal, scale)
+        limits = _damping_limits(system, scale)
         first = jnp.asarray(self.initial_damping, zero.dtype) * scale
         start = Damping.starting_at(
             jnp.clip(jnp.where(last_damping > 0, last_damping, first), *limits)
@@ -231,10 +230,14 @@ class LevenbergMarquardt(Link):
 
 
 def damped_problem(
-    inputs: Inputs, solver: Solver, l2: Scalar | None, added_l2: Scalar | None = None
+    inputs: Inputs,
+    solver: Solver,
+    l2: Scalar | None,
+    added_l2: Scalar | None = None,
+    is_exacting: bool = False,
 ) -> tuple[Model, RightHandSide]:
     """The model, and what to solve for. `added_l2` is the part of `l2` that the loss lacks."""
-    model = Model(inputs.loss, inputs.params, solver, inputs.free_leaves(), l2)
+    model = Model(inputs.loss, inputs.params, solver, inputs.free_leaves(), l2, is_exacting)
     dtype = model.linear.dtype
 
     def with_penalty(tree: PyTree) -> jax.Array | None:
@@ -261,6 +264,8 @@ def _geodesic_step(
     """
     linear, units = model.linear, jnp.sqrt(model.system.metric)
     slope, second_derivative = linear.push_twice(velocity)
+    # A power of zero has a slope, but its second derivative comes out as 0 · ∞.
+    second_derivative = jnp.where(jnp.isnan(second_derivative), 0, second_derivative)
     share = _MAX_ACCELERATION if corrections is None else _MAX_CORRECTED_ACCELERATION
     reach = share * norm(units * velocity)
 

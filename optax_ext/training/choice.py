@@ -10,12 +10,11 @@ from optax_ext.checks import PyTree
 from optax_ext.compiling import result_types
 from optax_ext.objectives.objective import Objective, Structured
 from optax_ext.objectives.supervised import Supervised
-from optax_ext.second_order.broyden import FORMULA_WEIGHTS
 from optax_ext.second_order.gauss_newton import gauss_newton
 from optax_ext.second_order.levenberg_marquardt import levenberg_marquardt
 from optax_ext.second_order.methods import bfgs, kronecker_lbfgs, lbfgs, ssbroyden
 from optax_ext.sharding import with_automatic_axes
-from optax_ext.vectors import working_dtype
+from optax_ext.vectors import FORMULA_WEIGHTS, working_dtype
 
 Choice: TypeAlias = tuple[str, optax.GradientTransformation]
 

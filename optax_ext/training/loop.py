@@ -12,12 +12,9 @@ import optax
 
 from optax_ext.checks import PyTree
 from optax_ext.compiling import compiled
-from optax_ext.curvature.derivatives import value_and_grad
 from optax_ext.fusion import fused
 from optax_ext.link import declaration
-from optax_ext.objectives.objective import penalty
 from optax_ext.sharding import with_automatic_axes
-from optax_ext.training.convergence import is_minimum
 from optax_ext.training.log import Log, is_kept
 from optax_ext.training.problem import Problem
 from optax_ext.training.result import Status
@@ -34,7 +31,10 @@ from optax_ext.training.stopping import (
     round_length,
     status_of,
 )
-from optax_ext.vectors import all_finite, changed_if, held_still
+from optax_ext.vectors import all_finite, changed_if
+from optax_ext.verdict.finding import Finding, Reason
+from optax_ext.verdict.judging import judge
+from optax_ext.verdict.site import Question
 
 
 class Run(NamedTuple):
@@ -46,6 +46,7 @@ class Run(NamedTuple):
     early_stopping: EarlyStopping | None
     first_round: jax.Array | None  # The sampler's number for the run's first round.
     draw: Draw | None
+    finding: Finding  # Of the last verdict.
 
 
 @compiled
@@ -74,6 +75,7 @@ def start(problem: Problem, params: PyTree, state: PyTree) -> Run:
         early_stopping=None if problem.validation is None else EarlyStopping.before(problem, point),
         first_round=first_round,
         draw=draw,
+        finding=Finding.none(params),
     )
     # Weak types would turn strong in `advance`, and its next call would compile again.
     return jax.tree.map(
@@ -153,7 +155,8 @@ def _evaluated(problem: Problem, run: Run) -> Run:
     if early_stopping is not None:
         early_stopping = early_stopping.after_round(problem, point, point.step)
     log = run.log.add(point.step, point.step, (value, problem.observe(point.params)))
-    return Run(point, None, run.status, log, progress, early_stopping, run.first_round, None)
+    changes = {"point": point, "log": log, "progress": progress, "early_stopping": early_stopping}
+    return run._replace(state=None, draw=None, **changes)
 
 
 def _with_status(problem: Problem, run: Run) -> Run:
@@ -237,32 +240,31 @@ def _step(problem: Problem, run: Run) -> Run:
 
 def judged(problem: Problem, run: Run) -> Run:
     """A settled run with its status. If it goes on, the next verdict comes twice as late."""
-    declared = declaration(run.state)._replace(patience=0)
-    status, needed = _verdict(problem, run.point, run.progress, declared)
-    return run._replace(status=status, progress=run.progress._replace(quiet_rounds_needed=needed))
+    declared, tolerance = declaration(run.state), problem.tolerance
+    question = Question(
+        problem.bound(problem.batch),
+        run.point.params,
+        declared.frozen,
+        declared.l2,
+        0.0 if tolerance is None else tolerance,
+        run.progress.start_length,
+    )
+    finding = judge(question)
+    point, progress = run.point._replace(params=None, grad=None), run.progress._replace(params=None)
+    declared = declared._replace(patience=0, frozen=None, l2=None)
+    status, needed = _status_after(problem, point, progress, declared, finding.reason)
+    progress = run.progress._replace(quiet_rounds_needed=needed)
+    return run._replace(status=status, progress=progress, finding=finding)
 
 
 @compiled
 @with_automatic_axes
-@fused
-def _verdict(problem: Problem, point: Point, progress: Progress, declared: Any) -> Any:
-    def minimised(params: PyTree) -> jax.Array:
-        if declared.frozen is not None:
-            params = held_still(params, jax.tree.map(jnp.logical_not, declared.frozen))
-        if declared.l2 is None:
-            return problem.value(params)
-        own = problem.loss.penalty_weight()
-        l2 = declared.l2 if own is None else jnp.maximum(declared.l2, own)
-        return problem.loss.fit(params, problem.batch, problem.context) + penalty(l2, params)
-
-    value, grad = value_and_grad(minimised, point.params)
-    tolerance = 0.0 if problem.tolerance is None else problem.tolerance
-    has_converged = is_minimum(
-        minimised, point.params, value, grad, tolerance, progress.start_length
-    )
+def _status_after(
+    problem: Problem, point: Point, progress: Progress, declared: Any, reason: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     status = first_of(
-        (~all_finite(grad), Status.NON_FINITE),
-        (has_converged, Status.CONVERGED),
+        (reason == Reason.NON_FINITE, Status.NON_FINITE),
+        (reason == Reason.MINIMUM, Status.CONVERGED),
         (progress.is_stuck(problem, point, declared), Status.STALLED),
     )
     needed = progress.quiet_rounds_needed

@@ -5,15 +5,17 @@ import enum
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from optax_ext.checks import PyTree
+from optax_ext.training.message import message
 
 
 class Status(enum.IntEnum):
     """Why a run ended."""
 
     CONVERGED = 1
-    """Progress ended, and the curvature there shows a minimum."""
+    """Progress ended, and the loss and its derivatives there show a minimum."""
     TARGET_REACHED = 2
     """The loss is at or below `target`."""
     EARLY_STOPPED = 3
@@ -62,6 +64,17 @@ class Result:
     """The name of the method, if `minimize` chose it."""
     run: PyTree = dataclasses.field(default=None, repr=False)
     """What `minimize(resume=)` needs besides `state`. Its layout is private."""
+
+    @property
+    def message(self) -> str:
+        """One sentence on why the run ended and what to try. It names weights without effect."""
+        if np.ndim(self.status) > 0:
+            raise ValueError(
+                "This result holds several runs. Pick one first: "
+                "`jax.tree.map(lambda x: x[0], result).message`."
+            )
+        finding = None if self.run is None else self.run.finding
+        return message(Status(int(self.status)).name, finding, self.params)
 
 
 def _flatten_with_keys(result: Result) -> tuple[list[tuple[Any, PyTree]], Any]:

@@ -1,0 +1,57 @@
+"""The triangle `R` of `J = QR`. It has `RᵀR = JᵀJ`, but only the condition number of `J`."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext.checks import PyTree
+from optax_ext.curvature.jacobian import Linearization, columns, sum_over_rows
+from optax_ext.curvature.outer_products import Outer
+from optax_ext.vectors import norm
+
+# In a longer chunk, the rounding of the sums would hide that two columns are parallel.
+_CHUNK_ROWS = 4096
+
+
+def triangle_of(linear: Linearization, params: PyTree) -> jax.Array:
+    """For the Jacobian at `params`, of which only a chunk is held at a time."""
+
+    def of_chunk(blocks: list[jax.Array | Outer]) -> jax.Array:
+        return _root(jnp.concatenate(list(map(columns, blocks)), axis=1))
+
+    parts = [
+        sum_over_rows(of_chunk, term, mode, params, math.ceil(_CHUNK_ROWS / width), add=_joined)
+        for term, mode, width in zip(linear.terms, linear.modes, linear.widths, strict=True)
+    ]
+    return functools.reduce(_joined, parts)
+
+
+def with_diagonal(triangle: jax.Array, diagonal: jax.Array) -> jax.Array:
+    """The triangle for `RᵀR + diag(diagonal²)`."""
+    return jnp.linalg.qr(jnp.concatenate([triangle, jnp.diag(diagonal)]), mode="r")
+
+
+def column_lengths(matrix: jax.Array) -> jax.Array:
+    return jax.vmap(norm, 1)(matrix)
+
+
+def _joined(first: jax.Array, second: jax.Array) -> jax.Array:
+    return _root(jnp.concatenate([first, second]))
+
+
+def _root(rows: jax.Array) -> jax.Array:
+    return _triangle(jnp.pad(rows, ((0, max(0, rows.shape[1] - len(rows))), (0, 0))))
+
+
+@jax.custom_jvp
+def _triangle(rows: jax.Array) -> jax.Array:
+    return jnp.linalg.qr(rows, mode="r")
+
+
+@_triangle.defjvp
+def _(rows: tuple[jax.Array], change: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    # JAX's rule needs full rank. This change is no triangle, but gives `RᵀR` its right one.
+    q, r = jnp.linalg.qr(*rows)
+    return r, jnp.matmul(q.T, change[0], precision="highest")

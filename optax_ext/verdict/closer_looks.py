@@ -1,0 +1,177 @@
+"""The looks for a place where the Hessian, as a matrix, loses some direction in its rounding.
+
+A direction's *sensitivity* is the root of its curvature, in the weights' own units.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext.curvature.jacobian import Linearization
+from optax_ext.curvature.orthogonal import column_lengths, triangle_of, with_diagonal
+from optax_ext.objectives.objective import Structured
+from optax_ext.vectors import all_finite, divide, dot, norm
+from optax_ext.verdict.finding import Finding, Reason
+from optax_ext.verdict.first_look import spectrum
+from optax_ext.verdict.probes import probe
+from optax_ext.verdict.site import Newton, Site
+
+_FLAT = 6  # A sensitivity below this many epsilons is rounding.
+_SPREADS = (0.3, 1.0, 3.0, 8.0) * 8  # Of the logarithms of the weights at other places.
+
+
+def by_jacobian(site: Site, so_far: Finding) -> Finding:
+    """Gauss-Newton's step, from a factor that keeps twice the digits, and sees past a bend."""
+    linear, weights = site.linearized(), site.weights
+    triangle = _curvature_root(site, linear, site.question.params)
+    units = 1 / column_lengths(triangle)
+    is_flat, length = jnp.isinf(units), norm(linear.residuals)
+    finite_units = jnp.where(is_flat, 0, units)
+    _, sensitivities, directions = jnp.linalg.svd(_balanced(triangle, is_flat), full_matrices=False)
+
+    gradient = finite_units * site.gradient
+    if site.is_squares and site.l2 is None:  # Without squares, which may have underflowed.
+        gradient = 2 * length * (finite_units * linear.pull(divide(linear.residuals, length)))
+        site.root = length
+    slopes, is_redundant = directions @ gradient, sensitivities < _FLAT * site.epsilon
+    inverse = jnp.where(is_redundant, 0, 1 / sensitivities)
+    step = finite_units * (slopes * inverse * inverse @ directions)
+    newton = Newton(step, norm(slopes * inverse), units)
+
+    is_level = newton.gain <= site.allowed_gain(newton)
+    is_level &= _are_redundant(
+        site, is_redundant, sensitivities, slopes, 8 * site.epsilon * site.root
+    )
+    # A sum of squares cannot fall below zero. Weights that cancel must not excuse a large one.
+    size = jnp.minimum(norm(weights / units), 8 * norm(triangle @ weights))
+    is_exact = site.is_squares & (site.root <= 2 * site.epsilon * size)
+    return Finding.first_of(
+        so_far.is_idle | (is_flat & site.is_free),
+        (is_exact, Reason.MINIMUM),
+        (~is_level, so_far.reason),
+        (is_redundant.any(), Reason.REDUNDANT),
+    )
+
+
+def by_rank(site: Site, so_far: Finding) -> Finding:
+    """Weights that are redundant leave the Jacobian with the same rank everywhere."""
+    linear = site.linearized()
+
+    def rank(weights: jax.Array) -> jax.Array:
+        triangle = _curvature_root(site, linear, site.params_at(weights))
+        balanced = _balanced(triangle, so_far.is_idle | ~site.is_free)
+        values = jnp.linalg.svd(jnp.where(all_finite(balanced), balanced, 0), compute_uv=False)
+        return jnp.sum(values > site.epsilon**0.5)
+
+    ranks = jax.lax.map(rank, jnp.concatenate([site.weights[None], _elsewhere(site, 0)]))
+    return Finding.first_of(so_far.is_idle, (ranks.max() > ranks[0], Reason.PLATEAU))
+
+
+def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
+    """The curvature along each of a set of directions keeps twice the digits of the matrix."""
+    product, weights = site.hessian_product(), site.weights
+    _, vectors, units, is_flat, _ = spectrum(site)
+    finite_units = jnp.where(is_flat, 0, units)
+
+    def conjugate(earlier: tuple[jax.Array, jax.Array], index: jax.Array) -> tuple:
+        basis, images = earlier
+        vector = vectors[:, -1 - index] * ~is_flat
+        vector -= (images @ vector) @ basis
+        vector = divide(vector, norm(vector))
+        image = finite_units * product(finite_units * vector)
+        curvature = dot(vector, image)
+        scale = jnp.where(curvature > (_FLAT * site.epsilon) ** 2, jax.lax.rsqrt(curvature), 0)
+        earlier = basis.at[index].set(scale * vector), images.at[index].set(scale * image)
+        return earlier, (vector, jnp.sqrt(jnp.abs(curvature)), scale)
+
+    zeros = jnp.zeros_like(vectors)
+    _, (vectors, sensitivities, scales) = jax.lax.scan(
+        conjugate, (zeros, zeros), jnp.arange(len(zeros))
+    )
+    slopes, size = vectors @ (finite_units * site.gradient), norm(weights / units)
+
+    def newton(scales: jax.Array) -> Newton:
+        return Newton(
+            finite_units * (slopes * scales * scales @ vectors), norm(slopes * scales), units
+        )
+
+    allowed = site.allowed_gain(newton(scales))
+    # Past the size of the weights, their rounding would pass for a change.
+    lengths = 1 / jnp.maximum(sensitivities, site.epsilon)
+    reaches = jnp.where((scales == 0) & (size > 0), size / lengths, jnp.inf)
+    directions = finite_units * vectors * lengths[:, None]
+    # Weights that each rise without curvature may still fall together.
+    mixtures = (is_flat & site.is_free & ~so_far.is_idle) * jax.random.normal(
+        jax.random.key(0), (16, weights.size), weights.dtype
+    )
+    probes = jax.lax.map(
+        lambda x: probe(site, x[0], allowed, x[1]),
+        (
+            jnp.concatenate([directions, mixtures]),
+            jnp.pad(reaches, (0, len(mixtures)), constant_values=jnp.inf),
+        ),
+    )
+    is_real = jnp.any(vectors != 0, axis=1)
+    is_redundant = is_real & ~probes.follows_model[: weights.size]
+    gain = newton(jnp.where(is_redundant, 0, scales)).gain
+    noise = 8 * site.epsilon * site.root + 4 * divide(
+        jnp.hypot(gain, site.rounding(units)) ** 2, size
+    )
+    is_clear = _are_redundant(
+        site, is_redundant, jnp.where(is_real, sensitivities, 1), slopes, noise
+    )
+    # For residuals, `by_jacobian` had the better test of redundant weights.
+    if isinstance(site.question.loss.objective, Structured):
+        is_clear &= ~is_redundant.any()
+    return Finding.first_of(
+        so_far.is_idle,
+        (~all_finite(sensitivities), Reason.UNRESOLVED),
+        (probes.falls.any() | (gain > allowed), Reason.SLOPE),
+        (~is_clear, Reason.UNRESOLVED),
+    )
+
+
+def by_use(site: Site, so_far: Finding) -> Finding:
+    """A weight that the loss never uses has no effect at other places either."""
+    places = jnp.concatenate([site.weights[None], _elsewhere(site, 0)[1:]])
+    changed = jnp.where(so_far.is_idle, _elsewhere(site, 1), places)
+    before, after = jax.lax.map(site.value_at, jnp.concatenate([places, changed])).reshape(2, -1)
+    is_used = jnp.any(jnp.abs(after - before) > 0)
+    reason = jnp.where(is_used, Reason.PLATEAU, Reason.MINIMUM)
+    return so_far._replace(reason=reason.astype(jnp.int32))
+
+
+def _curvature_root(site: Site, linear: Linearization, params: object) -> jax.Array:
+    triangle = triangle_of(linear, params)
+    if site.l2 is not None:
+        triangle = with_diagonal(triangle, jnp.sqrt(site.l2).astype(triangle.dtype) * site.is_free)
+    return 2**0.5 * triangle
+
+
+def _balanced(triangle: jax.Array, is_left_out: jax.Array) -> jax.Array:
+    """With columns of length one. Those that are left out get an axis of their own."""
+    columns = jnp.where(is_left_out, 0, divide(triangle, column_lengths(triangle)))
+    return jnp.concatenate([columns, jnp.diag(is_left_out.astype(triangle.dtype))])
+
+
+def _are_redundant(
+    site: Site, is_flat: jax.Array, sensitivities: jax.Array, slopes: jax.Array, noise: jax.Array
+) -> jax.Array:
+    """Whether the flat directions have no slope, and a wide gap parts them from the others.
+
+    Without one they are only the end of a falling series, as for a polynomial of high degree.
+    """
+    has_gap = jnp.all(is_flat | (sensitivities > 4 * site.epsilon**0.5))
+    return ~is_flat.any() | (has_gap & (norm(jnp.where(is_flat, slopes, 0)) <= noise))
+
+
+def _elsewhere(site: Site, seed: int) -> jax.Array:
+    """Places near and far, where the weights have other sizes, and some have other signs."""
+    weights, spreads = site.weights, jnp.array(_SPREADS, site.weights.dtype)[:, None]
+    sizes, signs = jax.random.normal(
+        jax.random.key(seed), (2, len(spreads), weights.size), weights.dtype
+    )
+    return (
+        jnp.where(weights == 0, 1, weights)
+        * jnp.exp(spreads * sizes)
+        * jnp.sign(signs + 1 / spreads)
+    )

@@ -1,0 +1,129 @@
+"""The loss around the weights that are judged, and how much of it is rounding.
+
+Sizes are square roots of losses, which do not underflow. A weight's *unit* is the change at which
+its own curvature is one, so that nothing here depends on the units of the weights or the loss.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext.checks import PyTree
+from optax_ext.curvature.derivatives import hessian_product, value_and_grad
+from optax_ext.curvature.jacobian import Linearization, linearized
+from optax_ext.objectives.least_squares import LeastSquares
+from optax_ext.objectives.objective import BoundLoss, penalty
+from optax_ext.vectors import (
+    divide,
+    dot,
+    flatten,
+    held_still,
+    largest,
+    norm,
+    per_weight,
+    resolution,
+    spacing,
+    unflatten,
+)
+
+# Up to here the whole Hessian is formed.
+MAX_EXACT_WEIGHTS = 256
+
+
+class Question(NamedTuple):
+    loss: BoundLoss
+    params: PyTree
+    frozen: PyTree  # For each leaf, or None.
+    l2: jax.Array | None  # A penalty that the method adds by itself.
+    tolerance: jax.Array | float
+    start_length: jax.Array
+
+
+class Newton(NamedTuple):
+    """Newton's step, uphill, on the quadratic model of the loss."""
+
+    step: jax.Array
+    gain: jax.Array  # `√(g·step)`: the loss would fall by half of its square.
+    units: jax.Array  # Infinite for a weight without curvature.
+
+
+class Site:
+    def __init__(self, question: Question) -> None:
+        self.question, params, frozen = question, question.params, question.frozen
+        self.weights = flatten(params)
+        self._free = None if frozen is None else jax.tree.map(jnp.logical_not, frozen)
+        free = jnp.ones_like(self.weights) if frozen is None else per_weight(self._free, params)
+        self.is_free = free > 0
+        self.l2, added = question.loss.objective.penalty_weight(), question.l2
+        if added is not None:
+            self.l2 = added if self.l2 is None else jnp.maximum(added, self.l2)
+        self.is_squares = isinstance(question.loss.objective, LeastSquares)
+
+        self._evaluate = jax.jit(lambda params: value_and_grad(self._loss, params))
+        value, grad = self._evaluate(params)
+        self.value, self.gradient = value.astype(self.weights.dtype), flatten(grad)
+        self.epsilon = resolution((params, value))
+        self.tiny = float(jnp.finfo(self.weights.dtype).tiny)
+        self.root = jnp.sqrt(jnp.abs(self.value))
+        self.has_underflowed = jnp.abs(self.value) < self.tiny / self.epsilon
+        # A minimum in the origin is never near, relative to the weights. The start gives a scale.
+        reach = jnp.maximum(question.tolerance**2, self.epsilon) * question.start_length
+        self.is_at_origin = largest(self.weights) <= reach
+
+    def _loss(self, params: PyTree) -> jax.Array:
+        loss = self.question.loss
+        if self._free is not None:
+            params = held_still(params, self._free)
+        if self.question.l2 is None or self.l2 is None:
+            return loss(params)
+        return loss.objective.fit(params, loss.batch, loss.context) + penalty(self.l2, params)
+
+    def params_at(self, weights: jax.Array) -> PyTree:
+        return unflatten(jnp.where(self.is_free, weights, self.weights), self.question.params)
+
+    def value_at(self, weights: jax.Array) -> jax.Array:
+        return self._loss(self.params_at(weights)).astype(weights.dtype)
+
+    def hessian_product(self) -> Callable[[jax.Array], jax.Array]:
+        return hessian_product(self._loss, self.question.params)
+
+    def linearized(self) -> Linearization:
+        return linearized(self.question.loss, self.question.params, "auto", self._free)
+
+    def rounding(self, units: jax.Array) -> jax.Array:
+        """What the rounding of the weights does to the residuals."""
+        return norm(spacing(self.question.params) / units)
+
+    def least_gain(self, rounding: jax.Array) -> jax.Array:
+        """A gain below this is lost in the rounding of the loss, or within the tolerance."""
+        share = 2 * (self.question.tolerance + self.epsilon**0.75)
+        crossed = jnp.sqrt(rounding / 2) * jnp.sqrt(self.root)
+        return jnp.hypot(jnp.hypot(share**0.5 * self.root, crossed), 3 * rounding)
+
+    def allowed_gain(self, newton: Newton) -> jax.Array:
+        """`least_gain`, or more if Newton's step is itself no more than rounding."""
+        (step, gain, units), weights = newton, self.weights
+        size, tolerance = norm(weights / units), self.question.tolerance
+        is_near = jnp.all(jnp.abs(step) <= self.epsilon ** (2 / 3) * jnp.abs(weights))
+        is_near |= norm(step / units) <= tolerance * size
+        is_near |= self.is_at_origin & (norm((weights - step) / units) <= 0.9 * size)
+        is_noise = (gain <= self.epsilon**0.5 * size) & self._is_noise(step)
+        allowed = self.least_gain(jnp.maximum(self.rounding(units), jnp.where(is_noise, gain, 0)))
+        return jnp.where(is_near, jnp.maximum(allowed, gain), allowed)
+
+    def _is_noise(self, step: jax.Array) -> jax.Array:
+        """Whether the slope follows the model far along `step`, but not over the step itself.
+
+        That shows rounding which the weights do not, as from a large constant in the residuals.
+        """
+
+        def slope(multiple: jax.Array) -> jax.Array:
+            _, grad = self._evaluate(self.params_at(self.weights - multiple * step))
+            return dot(flatten(grad), step)
+
+        multiples = jnp.array([0.5, 1, 32, -32, 1024, -1024], step.dtype)
+        slopes = divide(jax.lax.map(slope, multiples), dot(self.gradient, step))
+        errors = jnp.abs((slopes - 1) / multiples + 1).reshape(3, 2).max(axis=1)
+        return (errors[0] > 0.35) & (jnp.fmin(errors[1], errors[2]) < 0.125)
