@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext.checks import PyTree, check_dense_size, checked_max_size
-from optax_ext.curvature.derivatives import balanced_hessian, hessian_product
+from optax_ext.curvature.derivatives import balanced_hessian, estimated_units, hessian_product
 from optax_ext.second_order.direction import Direction, Move, headroom
 from optax_ext.second_order.inverse_hessian import Correction, InverseHessian
-from optax_ext.vectors import FORMULA_WEIGHTS, all_finite, dot, flatten, largest
+from optax_ext.vectors import FORMULA_WEIGHTS, all_finite, dot, flatten, is_network, largest
 
 _MOST_HEADROOM = 100
 # If a formula's weights spread this much in size, each has its own units.
@@ -101,14 +101,16 @@ def _ssbroyden(b: jax.Array, h: jax.Array, size: int) -> tuple[jax.Array, jax.Ar
 
 
 def _first_diagonal(move: Move, is_relative: jax.Array) -> jax.Array:
-    """Ones, or a diagonal that follows each weight's units: by its curvature, for few weights."""
+    """Ones, or a diagonal that follows each weight's units: by its curvature, or in a network by size."""
     loss, params = move.inputs.loss, move.inputs.params
-    if loss is None or move.s.size > FORMULA_WEIGHTS:
+    if loss is None or is_network(params):
         return jnp.where(is_relative, _relative_metric(flatten(params)), 1)
 
     def by_curvature() -> jax.Array:
-        _, units = balanced_hessian(hessian_product(loss, params), move.s, columns_at_once=None)
-        return _relative_metric(units)
+        product = hessian_product(loss, params)
+        if move.s.size <= FORMULA_WEIGHTS:
+            return _relative_metric(balanced_hessian(product, move.s, columns_at_once=None)[1])
+        return _relative_metric(jnp.nan_to_num(estimated_units(product, move.s), posinf=0))
 
     return jax.lax.cond(is_relative, by_curvature, lambda: jnp.ones_like(move.s))
 

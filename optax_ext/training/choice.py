@@ -8,13 +8,14 @@ import optax
 
 from optax_ext.checks import PyTree
 from optax_ext.compiling import result_types
+from optax_ext.first_order.from_optax import adam
 from optax_ext.objectives.objective import Objective, Structured
 from optax_ext.objectives.supervised import Supervised
 from optax_ext.second_order.gauss_newton import gauss_newton
 from optax_ext.second_order.levenberg_marquardt import levenberg_marquardt
 from optax_ext.second_order.methods import bfgs, kronecker_lbfgs, lbfgs, ssbroyden
 from optax_ext.sharding import with_automatic_axes
-from optax_ext.vectors import FORMULA_WEIGHTS, working_dtype
+from optax_ext.vectors import FORMULA_WEIGHTS, is_network, working_dtype
 
 Choice: TypeAlias = tuple[str, optax.GradientTransformation]
 
@@ -28,6 +29,7 @@ _DENSE_WEIGHTS = 3000
 _MATRIX_SIDE = 4096
 # Up to here, more pairs than usual save more steps than they cost, and take little memory.
 _LONG_MEMORY_WEIGHTS = 100_000
+_ADAM_RATE = 3e-3
 
 
 def choose_optimizer(
@@ -35,11 +37,14 @@ def choose_optimizer(
 ) -> Choice:
     """A method and its name, from the kind of objective, the sizes and the precision alone."""
     weights = optax.tree.size(params)
+    is_noisy = batch_size is not None and batch_size < max(map(len, jax.tree.leaves(batch)))
     if not isinstance(loss, Structured):
+        if is_noisy:
+            return "adam", adam(_ADAM_RATE)
         if weights <= FORMULA_WEIGHTS:
             return "bfgs", bfgs()
         return ("ssbroyden", ssbroyden()) if weights <= _DENSE_WEIGHTS else _lbfgs(weights)
-    if batch_size is not None and batch_size < max(map(len, jax.tree.leaves(batch))):
+    if is_noisy:
         return "gauss_newton", gauss_newton()
 
     terms = result_types(_residuals, loss, params, batch, context)
@@ -47,6 +52,8 @@ def choose_optimizer(
     if min(weights, count) <= _CHEAP_MATRIX_SIDE:
         return _levenberg_marquardt(weights, count)
     is_layered = weights > _LAYERED_WEIGHTS and _has_cheap_layers(params, count)
+    if not is_layered and not is_network(params):  # Each weight may have its own units.
+        return _levenberg_marquardt(weights, count)
     if isinstance(loss, Supervised):
         # The long steps of a dense matrix can saturate a classifier's units for good.
         return ("kronecker_lbfgs", kronecker_lbfgs()) if is_layered else _lbfgs(weights)
