@@ -32,6 +32,7 @@ _FUSED = "fused"  # The scope of what has been through here.
 _TINY = 12  # Entries of an array that gains nothing from a kernel of its own.
 _SHORT = 4096  # From here on, XLA's own reductions compile as quickly, and run faster.
 _LEAST_OPERATIONS = 3  # Fewer are better left to join the kernels that read them.
+_MOST_OPERATIONS = 500  # More are repeats for each leaf or term, which XLA compiles once if apart.
 
 _BODIES = {"while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",), "scan": ("jaxpr",)}
 _PLAIN_TYPES = ("bool", "int32", "float32", "float64")
@@ -100,6 +101,19 @@ def fused(function: _Function) -> _Function:
         return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
     return cast(_Function, call)
+
+
+def stored(arrays: PyTree) -> PyTree:
+    """The same arrays, written to memory, where no kernel on a CPU can look into their making.
+
+    XLA fuses across an optimization barrier, but not across a branch.
+    """
+
+    def through_branch(arrays: PyTree) -> PyTree:
+        always = jax.lax.optimization_barrier(jnp.ones((), bool))
+        return jax.lax.cond(always, lambda x: x, lambda x: jax.tree.map(jnp.zeros_like, x), arrays)
+
+    return jax.lax.platform_dependent(arrays, cpu=through_branch, default=lambda x: x)
 
 
 def _evaluate(program: core.ClosedJaxpr, *arguments: Any) -> list[Any]:
@@ -210,7 +224,7 @@ def _one_pass(names: tuple[str, ...], vectors: list[jax.Array]) -> list[jax.Arra
     def one_by_one(*vectors: jax.Array) -> list[jax.Array]:
         return [_REDUCTIONS[name].plain(x) for name, x in zip(names, vectors, strict=True)]
 
-    return _kernel(one_by_one, functools.partial(_joint_reduction, names), vectors)
+    return kernel(one_by_one, functools.partial(_joint_reduction, names), vectors)
 
 
 def _joint_reduction(names: tuple[str, ...], body: Any, *vectors: Any) -> list[jax.Array]:
@@ -223,7 +237,7 @@ def _joint_reduction(names: tuple[str, ...], body: Any, *vectors: Any) -> list[j
 
 
 def _run_as_one_kernel(operations: list[_Operation]) -> None:
-    if len(operations) < _LEAST_OPERATIONS:
+    if not _LEAST_OPERATIONS <= len(operations) <= _MOST_OPERATIONS:
         return _run_each(operations)
     made = [slot for operation in operations for slot in operation.outputs]
     read = dict.fromkeys(slot for operation in operations for slot in operation.inputs)
@@ -239,7 +253,7 @@ def _run_as_one_kernel(operations: list[_Operation]) -> None:
         _fill(inputs + made, values + [None] * len(made))  # No tracer may outlive its trace.
         return results
 
-    return _fill(outputs, _kernel(run, _small_call, values))
+    return _fill(outputs, kernel(run, _small_call, values))
 
 
 def _small_call(body: core.ClosedJaxpr, *values: Any) -> list[jax.Array]:
@@ -256,7 +270,7 @@ def _fill(slots: Sequence[_Slot], values: Sequence[Any]) -> None:
         slot.value = value
 
 
-def _kernel(plain: Callable[..., Any], on_cpu: Callable[..., Any], values: list[Any]) -> list[Any]:
+def kernel(plain: Callable[..., Any], on_cpu: Callable[..., Any], values: list[Any]) -> list[Any]:
     """`plain(*values)`, which a CPU computes as `on_cpu(traced_plain, *values)`.
 
     Under `vmap` or a derivative it stays plain, as its arrays are then no longer small.
@@ -287,12 +301,23 @@ def _differentiated(values: Any, tangents: Any, **settings: Any) -> tuple[Any, A
     return jax.jvp(functools.partial(_plain, **settings), tuple(values), tangents)
 
 
+def _transposed(cotangents: Any, *values: Any, **settings: Any) -> list[Any]:
+    unknown = {i: x.aval for i, x in enumerate(values) if ad.is_undefined_primal(x)}
+
+    def linear(parts: dict[int, Any]) -> list[Any]:
+        return _plain(*(parts.get(i, x) for i, x in enumerate(values)), **settings)
+
+    (parts,) = jax.linear_transpose(linear, unknown)(list(map(ad.instantiate_zeros, cotangents)))
+    return [parts.get(i) for i in range(len(values))]
+
+
 _kernel_p = core.Primitive("kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_plain)
 _kernel_p.def_abstract_eval(lambda *_, body, on_cpu: body.out_avals)
 batching.primitive_batchers[_kernel_p] = _batched
 ad.primitive_jvps[_kernel_p] = _differentiated
+ad.primitive_transposes[_kernel_p] = _transposed
 mlir.register_lowering(_kernel_p, mlir.lower_fun(_plain))
 mlir.register_lowering(
     _kernel_p, mlir.lower_fun(lambda *values, body, on_cpu: on_cpu(body, *values)), platform="cpu"

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,12 @@ import numpy as np
 import optax
 
 from optax_ext.checks import PyTree
-from optax_ext.fusion import ANY_ORDER
+from optax_ext.fusion import ANY_ORDER, kernel, stored
+from optax_ext.sharding import is_on_mesh
 
 # XLA's CPU compiler splits a longer concatenation over threads, which makes it ten times slower.
 _LONG = 2**15
+MANY = 16  # Repeats of a kernel that are worth a little work at run time not to compile.
 
 
 def working_dtype(tree: PyTree) -> np.dtype:
@@ -43,17 +46,59 @@ def join(parts: Sequence[jax.Array]) -> jax.Array:
     """`jnp.concatenate`, for arrays of one type."""
     if len(parts) == 1 or sum(part.size for part in parts) < _LONG:
         return jnp.concatenate(parts)
-    *starts, length = itertools.accumulate(map(len, parts), initial=0)
-    joined = jnp.zeros((length, *parts[0].shape[1:]), parts[0].dtype)
+    lengths = tuple(map(len, parts))
+    plain = functools.partial(_join_at, _starts(lengths), lengths)
+    return _with_shared_kernels(plain, _join_at, lengths, *parts)[0]
+
+
+def split(array: jax.Array, lengths: Sequence[int]) -> list[jax.Array]:
+    """Undoes `join`."""
+    plain = functools.partial(jax.lax.split, sizes=lengths)
+    return _with_shared_kernels(plain, _split_at, tuple(lengths), array)
+
+
+def _join_at(starts: list[Any], lengths: Sequence[int], *parts: jax.Array) -> list[jax.Array]:
+    joined = jnp.zeros((sum(lengths), *parts[0].shape[1:]), parts[0].dtype)
     for start, part in zip(starts, parts, strict=True):
-        joined = jax.lax.dynamic_update_slice_in_dim(joined, part, start, 0)
-    return joined
+        joined = jax.lax.dynamic_update_slice_in_dim(
+            joined, part, start, 0, allow_negative_indices=False
+        )
+    return [joined]
+
+
+def _split_at(starts: list[Any], lengths: Sequence[int], array: jax.Array) -> list[jax.Array]:
+    cut = functools.partial(jax.lax.dynamic_slice_in_dim, array, allow_negative_indices=False)
+    return list(map(cut, starts, lengths))
+
+
+def _with_shared_kernels(
+    plain: Callable[..., Any], at: Callable[..., Any], lengths: tuple[int, ...], *arrays: jax.Array
+) -> list[jax.Array]:
+    """`plain(*arrays)`, which a CPU computes as `at(starts, lengths, *arrays)` if lengths repeat.
+
+    XLA compiles equal kernels once. But a constant offset makes each kernel that touches a part
+    different from those for the other parts, so the offsets are hidden from it.
+    """
+    if len(lengths) - len(set(lengths)) < MANY or is_on_mesh(arrays):
+        return list(plain(*arrays))
+    # Not a closure, which would make each trace of a loss look like a new program.
+    return kernel(plain, functools.partial(_at_hidden_starts, at, lengths), list(arrays))
+
+
+def _at_hidden_starts(
+    at: Callable[..., Any], lengths: Sequence[int], body: Any, *arrays: jax.Array
+) -> list[jax.Array]:
+    return at(stored(_starts(lengths)), lengths, *arrays)
+
+
+def _starts(lengths: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate(lengths[:-1], initial=0))
 
 
 def unflatten(vector: jax.Array, like: PyTree) -> PyTree:
     """Undoes `flatten`: the result has the structure, shapes and types of `like`."""
     leaves, structure = jax.tree.flatten(like)
-    parts = jax.lax.split(vector, [leaf.size for leaf in leaves])
+    parts = split(vector, [leaf.size for leaf in leaves])
     pairs = zip(parts, leaves, strict=True)
     return jax.tree.unflatten(structure, [x.reshape(y.shape).astype(y.dtype) for x, y in pairs])
 

@@ -52,14 +52,16 @@ def attempted(derivative: Callable[..., Result], *arguments: Any) -> Result | No
 
 def hessian_product(function: Callable[[PyTree], jax.Array], params: PyTree) -> Product:
     """Multiplies flat vectors by the Hessian of `function` at `params`."""
-    weights, program = flatten(params), jax.make_jaxpr(function)(params).jaxpr
 
     @jax.jit  # Traced once for all its uses.
-    def gradient(weights: jax.Array) -> jax.Array:
-        return flatten(value_and_grad(function, unflatten(weights, params))[1])
+    def gradient(params: PyTree) -> jax.Array:
+        return flatten(value_and_grad(function, params)[1])
 
-    by_differences = functools.partial(difference, gradient, weights, resolution(params))
-    exact = None if has_opaque_rules(program) else attempted(_exact_product, gradient, weights)
+    by_differences = functools.partial(
+        difference, lambda w: gradient(unflatten(w, params)), flatten(params), resolution(params)
+    )
+    program = jax.make_jaxpr(function)(params).jaxpr
+    exact = None if has_opaque_rules(program) else attempted(_exact_product, gradient, params)
     if exact is None:
         return by_differences
     # A power of zero can have a finite slope, but its second derivative comes out as 0 · ∞.
@@ -68,12 +70,14 @@ def hessian_product(function: Callable[[PyTree], jax.Array], params: PyTree) -> 
     return exact
 
 
-def _exact_product(gradient: Product, weights: jax.Array) -> Product:
-    if has_forward_mode(gradient, weights):
-        return jax.linearize(gradient, weights)[1]
-    product = jax.jit(lambda vector: jvp(gradient, weights, vector)[1])
-    product.eval_shape(weights)  # If it fails, it must do so now.
-    return product
+def _exact_product(gradient: Callable[[PyTree], jax.Array], params: PyTree) -> Product:
+    slope: Any
+    if has_forward_mode(gradient, params):
+        _, slope = jax.linearize(gradient, params)
+    else:
+        slope = jax.jit(lambda tangent: jvp(gradient, params, tangent)[1])
+        slope.eval_shape(params)  # If it fails, it must do so now.
+    return lambda vector: slope(unflatten(vector, params))
 
 
 def balanced_hessian(

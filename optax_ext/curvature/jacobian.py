@@ -13,11 +13,20 @@ import optax
 from optax_ext.checks import PyTree
 from optax_ext.curvature.derivatives import attempted, jvp
 from optax_ext.curvature.outer_products import Outer, with_outer_products
+from optax_ext.fusion import stored
 from optax_ext.jaxprs import has_forward_mode, has_opaque_rules, has_reverse_mode, largest_array
 from optax_ext.objectives.examples import Term, map_in_chunks, sum_over_chunks
 from optax_ext.objectives.objective import BoundLoss
 from optax_ext.sharding import replicated, spread
-from optax_ext.vectors import flatten, held_still, per_weight, stepped, unflatten, working_dtype
+from optax_ext.vectors import (
+    MANY,
+    flatten,
+    held_still,
+    per_weight,
+    stepped,
+    unflatten,
+    working_dtype,
+)
 
 Mode: TypeAlias = Literal["forward", "reverse"]
 
@@ -212,14 +221,15 @@ def columns(block: jax.Array | Outer) -> jax.Array:
 
 def multiply(blocks: list[Block], vector: PyTree, rows: int) -> jax.Array:
     """The product of the rows with a vector that is shaped like the weights."""
-    total = jnp.zeros(rows, working_dtype(vector))
+    parts = [jnp.zeros(rows, working_dtype(vector))]
     for block, leaf in zip(blocks, jax.tree.leaves(vector), strict=True):
         if isinstance(block, Outer):
             matrix = leaf.reshape(block.left.shape[2], block.right.shape[2])
-            total += jnp.sum((block.left @ matrix) * block.right, axis=(1, 2))
+            parts.append(jnp.sum((block.left @ matrix) * block.right, axis=(1, 2)))
         elif block is not None:
-            total += block @ leaf.ravel()
-    return total
+            parts.append(block @ leaf.ravel())
+    # XLA would make one huge kernel of a long sum.
+    return stored(jnp.stack(parts)).sum(axis=0) if len(parts) > MANY else sum(parts[1:], parts[0])
 
 
 def _forward_blocks(term: Term, params: PyTree, example: PyTree, factor: jax.Array) -> list[Block]:

@@ -26,7 +26,7 @@ from optax_ext.curvature.jacobian import (
 )
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.objectives.examples import Term
-from optax_ext.vectors import flatten, random_signs
+from optax_ext.vectors import flatten, random_signs, split
 
 _SAMPLE_ROWS = 8192  # Enough to find the axes.
 _CHUNK_ENTRIES = 2**22
@@ -53,7 +53,7 @@ class Estimate(NamedTuple):
         return self._rotated(jax.tree.map(jnp.transpose, self.axes), coordinates)
 
     def _rotated(self, axes: list[Axes], vector: jax.Array) -> jax.Array:
-        parts = jax.lax.split(vector, [math.prod(shape) for shape in self.shapes])
+        parts = split(vector, [math.prod(shape) for shape in self.shapes])
         leaves = zip(axes, parts, self.shapes, strict=True)
         return flatten([rotated(pair, part.reshape(shape)) for pair, part, shape in leaves])
 

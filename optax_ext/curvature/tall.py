@@ -16,6 +16,7 @@ import numpy as np
 from optax_ext.checks import PyTree
 from optax_ext.curvature.jacobian import Mode, columns, sum_over_rows
 from optax_ext.curvature.outer_products import Outer
+from optax_ext.fusion import stored
 from optax_ext.objectives.examples import Term
 from optax_ext.vectors import join
 
@@ -90,22 +91,9 @@ def _assemble(products: _Products) -> jax.Array:
 
 def _transposed(block: jax.Array | Outer) -> _Panel:
     if isinstance(block, Outer) and block.left.shape[1] == 1:
-        return _stored(_Layer(block.left[:, 0].T, block.right[:, 0].T))
+        # XLA would recompute the factors for each entry that reads them, a third of a step's time.
+        return stored(_Layer(block.left[:, 0].T, block.right[:, 0].T))
     return columns(block).T
-
-
-def _stored(arrays: PyTree) -> PyTree:
-    """The same arrays, written to memory.
-
-    XLA's CPU compiler would recompute them, transposed, for each entry that reads them, which
-    makes a step a third slower. It fuses across an optimization barrier, but not across a branch.
-    """
-
-    def through_branch(arrays: PyTree) -> PyTree:
-        always = jax.lax.optimization_barrier(jnp.ones((), bool))
-        return jax.lax.cond(always, lambda x: x, lambda x: jax.tree.map(jnp.zeros_like, x), arrays)
-
-    return jax.lax.platform_dependent(arrays, cpu=through_branch, default=lambda x: x)
 
 
 def _cut(leaves: list[_Panel], width: int) -> list[_Panel]:
