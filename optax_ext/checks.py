@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ext.data import without_tables
+
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
 
@@ -87,7 +89,7 @@ def checked_weights(params: PyTree) -> PyTree:
 
 
 def real_arrays(tree: PyTree) -> PyTree:
-    return jax.tree.map_with_path(_checked_leaf, tree)
+    return jax.tree.map_with_path(_checked_leaf, without_tables(tree, "params"))
 
 
 def _checked_leaf(path: tuple[Any, ...], leaf: Any) -> jax.Array:

@@ -18,6 +18,7 @@ from jax.extend import core
 from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree
+from optax_ext.closures import check_closed_over
 from optax_ext.jaxprs import fingerprint, has_custom_rules
 from optax_ext.sharding import has_explicit_axes, traced_type, type_of
 
@@ -61,16 +62,17 @@ class Traced:
     traces: tuple[_Trace, ...] = jax.tree.static()  # One for each shape of its arguments.
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        index = self._index(arguments)
-        leaves = self.traces[index].run(*self.constants[index], *jax.tree.leaves(arguments))
-        return self.traces[index].results.unflatten(leaves)
+        trace, constants = self.find(*arguments)
+        return trace.results.unflatten(trace.run(*constants, *jax.tree.leaves(arguments)))
 
     def result_types(self, *arguments: PyTree) -> PyTree:
-        trace = self.traces[self._index(arguments)]
+        trace, _ = self.find(*arguments)
         return trace.results.unflatten(var.aval for var in trace.program.jaxpr.outvars)
 
-    def _index(self, arguments: PyTree) -> int:
-        return [trace.signature for trace in self.traces].index(_signature(arguments))
+    def find(self, *arguments: PyTree) -> tuple[_Trace, list[Any]]:
+        """The trace for these shapes, and its constants."""
+        index = [trace.signature for trace in self.traces].index(_signature(arguments))
+        return self.traces[index], self.constants[index]
 
 
 def traced(function: Callable[..., PyTree], *calls: Sequence[PyTree]) -> Traced:
@@ -90,6 +92,7 @@ def traced(function: Callable[..., PyTree], *calls: Sequence[PyTree]) -> Traced:
         kept = [x if has_explicit_axes(x) else None for x in program.consts]
         passed = [x for x in program.consts if not has_explicit_axes(x)]
         constants.append([*passed, *bound])
+        check_closed_over(function, constants[-1])
         traces.append(
             _interned(signature, jax.tree.structure(results), program.replace(consts=kept))
         )

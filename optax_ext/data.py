@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext.checks import PyTree
-
 _X64 = 'call `jax.config.update("jax_enable_x64", True)` first, and use float64 weights'
 _SINGLE = np.finfo(np.float32)
 
@@ -19,7 +17,7 @@ _MOST_ROUNDING = 0.05  # As a share of a column's standard deviation.
 _MOST_MERGED = 4  # The points of an axis, such as time, that may become one.
 
 
-def checked_data(tree: PyTree, name: str) -> PyTree:
+def checked_data(tree: Any, name: str) -> Any:
     """`tree` with arrays of numbers for leaves, all of which survive JAX's narrowing to 32 bits.
 
     `name` stands for it in errors. JAX's own arrays pass unread, and nothing is compiled.
@@ -29,7 +27,7 @@ def checked_data(tree: PyTree, name: str) -> PyTree:
         if isinstance(leaf, jax.Array | jax.Ref):
             return leaf
         label = f"`{name}{jax.tree_util.keystr(path)}`"
-        array = _numbers(leaf, label)
+        array = _as_array(leaf, label)
         check_narrowing(array, label)
         # Python's numbers stay weakly typed.
         return leaf if isinstance(leaf, int | float | complex) else array
@@ -37,7 +35,18 @@ def checked_data(tree: PyTree, name: str) -> PyTree:
     return jax.tree.map_with_path(checked, tree)
 
 
-def _numbers(leaf: Any, label: str) -> np.ndarray:
+def without_tables(tree: Any, name: str) -> Any:
+    """`tree` with NumPy's arrays in place of those of other libraries, such as pandas."""
+
+    def converted(path: tuple[Any, ...], leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array | jax.Ref | np.generic) or not hasattr(leaf, "__array__"):
+            return leaf
+        return _as_array(leaf, f"`{name}{jax.tree_util.keystr(path)}`")
+
+    return jax.tree.map_with_path(converted, tree)
+
+
+def _as_array(leaf: Any, label: str) -> np.ndarray:
     if np.ma.is_masked(leaf):
         raise ValueError(f"{label} has masked entries, which JAX cannot skip. Drop or fill them.")
     array = np.asarray(leaf)
@@ -98,7 +107,7 @@ def check_fits_float32(array: np.ndarray, label: str) -> None:
     if len(table) < _FEWEST_ROWS:
         return
 
-    def name(index: int) -> str:
+    def name(index: np.intp) -> str:
         return label if len(sizes) == 1 else f"Column {index} of {label}"
 
     for index in np.flatnonzero((sizes > 0) & (sizes < _SINGLE.tiny)):

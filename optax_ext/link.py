@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import Partial
 
+from optax_ext.batch_statistics import map_statistics
 from optax_ext.checks import PyTree, checked_weights, real_arrays
 from optax_ext.compiling import as_pytree, compiled
 from optax_ext.curvature.derivatives import value_and_grad
 from optax_ext.fusion import fused
-from optax_ext.objectives.objective import BoundLoss, Structured, bind, taken_keywords
+from optax_ext.objectives.calling import taken_keywords
+from optax_ext.objectives.objective import BoundLoss, Structured, bind
 from optax_ext.sharding import beside, check_same_data_everywhere, with_automatic_axes
 
 
@@ -191,7 +193,8 @@ class Link(Method):
             # A plain function may well average over the devices itself.
             if isinstance(loss.objective, Structured):
                 check_same_data_everywhere(params, (loss.batch, loss.context))
-        inputs = Inputs(real_arrays(updates), params, real_arrays(value), real_arrays(grad), loss)
+        updates, grad = (map_statistics(jnp.zeros_like, real_arrays(x)) for x in (updates, grad))
+        inputs = Inputs(updates, params, real_arrays(value), grad, loss)
         return _apply(self.traced(), inputs, state)
 
 

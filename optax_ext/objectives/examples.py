@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from optax_ext.checks import PyTree, Scalar
-from optax_ext.jaxprs import bind, interpret, jit_body
+from optax_ext.jaxprs import bind, equations, interpret, jit_body
 from optax_ext.sharding import count_devices, on_each_device, replicated, spread, traced_type
 
 # Larger batches go through the model in chunks of this size, and are recomputed on the way back,
@@ -25,6 +25,14 @@ _MAX_WIDTH, _MIN_EXAMPLES = 31, 256
 # Their rules for `vmap` move the examples to the front, unless all operands have one shape.
 _BROADCASTING = {
     getattr(primitives, f"{name}_p") for name in ("add", "sub", "mul", "div", "max", "min")
+}
+# These hold code of the user's, whose rules may take the examples to be on the first axis.
+_OPAQUE = {
+    "custom_vjp_call",
+    "custom_vmap_call",
+    "custom_linear_solve",
+    "pure_callback",
+    "ffi_call",
 }
 
 
@@ -73,7 +81,8 @@ def count_examples(batch: PyTree, name: str = "batch") -> int:
         if np.ndim(leaf) == 0:
             raise ValueError(
                 f"`{label}` has no leading axis of examples. Make it an array with one row per "
-                "example, or pass it in `context` if it is the same for all."
+                "example, as `np.array` does from a list, or pass it in `context` if it is the "
+                "same for all."
             )
         lengths[label] = np.shape(leaf)[0]
 
@@ -187,7 +196,8 @@ def _map_narrow(function: Callable[[PyTree], PyTree], examples: PyTree, count: i
 
 def _is_narrow(jaxpr: core.Jaxpr) -> bool:
     """Whether it has dense layers, and each gives a short vector."""
-    if any(eqn.effects for eqn in _equations(jaxpr)):  # A mutable array cannot be transposed.
+    # A mutable array cannot be transposed.
+    if any(eqn.effects or eqn.primitive.name in _OPAQUE for eqn in equations(jaxpr)):
         return False
     layers = (eqn for eqn in _equations(jaxpr) if eqn.primitive is primitives.dot_general_p)
     shapes = list(map(_shape, layers))

@@ -9,9 +9,18 @@ import jax.numpy as jnp
 
 from optax_ext.checks import PyTree, Scalar, check_non_negative
 from optax_ext.compiling import as_pytree, compiled, traced
+from optax_ext.data import without_tables
+from optax_ext.objectives.calling import (
+    call,
+    check_context_is_taken,
+    check_missing_terms,
+    user_function,
+)
+from optax_ext.objectives.dataflow import Call
 from optax_ext.objectives.examples import Term, count_examples, example_type
-from optax_ext.objectives.objective import Structured, call, checked_l2, user_function
-from optax_ext.sharding import tracing_for, with_automatic_axes
+from optax_ext.objectives.objective import Structured, checked_l2
+from optax_ext.objectives.randomness import check_keys_per_example
+from optax_ext.sharding import with_automatic_axes
 from optax_ext.vectors import flatten
 
 ResidualFn = Callable[..., PyTree]
@@ -31,12 +40,17 @@ class LeastSquares(Structured):
         self, params: PyTree, batch: PyTree = None, context: PyTree = None
     ) -> dict[str, jax.Array]:
         """The mean squared residual of each term, before its weight and without `l2`."""
-        with tracing_for((self, params, batch, context)):
-            loss = self.traced(params, [batch], context)
-        return _mean_squares(loss, params, batch, context)
+        params = without_tables(params, "params")
+        loss = self.bound(params, batch, context)
+        return _mean_squares(loss.objective, params, loss.batch, loss.context)
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "LeastSquares":
         parts = [self._parts(batch) for batch in batches]
+        if not callable(self.weights):
+            check_context_is_taken((part[:2] for part in parts[0].values()), context)
+        if isinstance(self.functions, dict):
+            for batch in batches:
+                check_missing_terms(self.functions, batch, context)
         functions: dict[str, ResidualFn] = {
             key: traced(function, *((params, example_type(p[key][1]), context) for p in parts))
             for key, (function, _, _) in parts[0].items()
@@ -46,6 +60,13 @@ class LeastSquares(Structured):
             traced(self.weights, (context,)) if callable(self.weights) else self.weights,
             self.l2,
         )
+
+    def calls(self, params: PyTree, batch: PyTree, context: PyTree, name: str) -> list[Call]:
+        has_terms = isinstance(self.functions, dict)
+        return [
+            Call(function, f"{name}[{key!r}]" if has_terms else name, params, examples, context)
+            for key, (function, examples, _) in self._parts(batch).items()
+        ]
 
     def bind(self, batch: PyTree = None, context: PyTree = None) -> dict[str, Term]:
         """Pairs each function with its examples and its weight."""
@@ -57,7 +78,7 @@ class LeastSquares(Structured):
             for key, (function, examples, count) in parts.items()
         }
 
-    def _parts(self, batch: PyTree) -> dict[str, tuple[ResidualFn, PyTree, int]]:
+    def _parts(self, batch: PyTree) -> dict[str, tuple[Any, PyTree, int]]:
         """Each term's function, its examples and their number."""
 
         def counted(examples: PyTree, name: str) -> tuple[PyTree, int]:
@@ -78,6 +99,7 @@ class LeastSquares(Structured):
         return jnp.asarray(sum(jnp.asarray(weight, part.dtype) * part for weight, part in parts))
 
     def squares_at(self, params: PyTree, batch: PyTree, context: PyTree) -> list[Term]:
+        check_keys_per_example(self.calls(params, batch, context, "batch"))
         return list(self.bind(batch, context).values())
 
 

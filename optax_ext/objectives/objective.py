@@ -1,7 +1,6 @@
-"""What every loss offers to the methods, and how a user's function gets its data."""
+"""What every loss offers to the methods, and how it is paired with its data."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -10,25 +9,57 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from optax_ext.batch_statistics import map_statistics
 from optax_ext.checks import PyTree, Scalar, check_non_negative
-from optax_ext.compiling import as_pytree, compiled, result_types, traced
+from optax_ext.compiling import compiled, result_types, traced
+from optax_ext.data import checked_data, without_tables
+from optax_ext.objectives.calling import (
+    call,
+    check_context_is_taken,
+    taken_keywords,
+    user_function,
+)
+from optax_ext.objectives.dataflow import Call
 from optax_ext.objectives.examples import Term
+from optax_ext.objectives.integers import check_integers
+from optax_ext.objectives.labels import check_labels
+from optax_ext.objectives.shapes import blaming_rows, check_shapes
 from optax_ext.sharding import tracing_for, with_automatic_axes
 from optax_ext.vectors import working_dtype
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-
 
 class Objective:
-    """A subclass is a registered dataclass, and implements `traced` and `fit`."""
+    """A subclass is a registered dataclass, and implements `traced`, `calls` and `fit`."""
 
     def __call__(self, params: PyTree, batch: PyTree = None, context: PyTree = None) -> jax.Array:
+        params = without_tables(params, "params")
+        return self.bound(params, batch, context)(params)
+
+    def bound(self, params: PyTree, batch: PyTree, context: PyTree) -> "BoundLoss":
+        """With the data as a user gives them."""
+        batch, context = checked_data(batch, "batch"), checked_data(context, "context")
         with tracing_for((self, params, batch, context)):
-            loss = self.traced(params, [batch], context)
-        return _value(loss, params, batch, context)
+            return BoundLoss(self.checked(params, {"batch": batch}, context), batch, context)
+
+    def checked(
+        self, params: PyTree, batches: Mapping[str, PyTree], context: PyTree, *types: PyTree
+    ) -> Self:
+        """`traced` for the named batches and further `types`, unless it would misread a batch."""
+        with blaming_rows(batches):
+            loss = self.traced(params, [*batches.values(), *types], context)
+        for name, batch in batches.items():
+            for each in loss.calls(params, batch, context, name):
+                check_shapes(each)
+                check_labels(each)
+                check_integers(each)
+        return loss
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> Self:
         """The same loss for these shapes, with the user's functions as they are now."""
+        raise NotImplementedError
+
+    def calls(self, params: PyTree, batch: PyTree, context: PyTree, name: str) -> list[Call]:
+        """What a traced loss does with its data. `name` stands for the batch in errors."""
         raise NotImplementedError
 
     def fit(self, params: PyTree, batch: PyTree, context: PyTree) -> jax.Array:
@@ -56,6 +87,7 @@ class Structured(Objective):
 @compiled
 @with_automatic_axes
 def _value(loss: Objective, params: PyTree, batch: PyTree, context: PyTree) -> jax.Array:
+    params = map_statistics(jax.lax.stop_gradient, params)
     value, l2 = loss.fit(params, batch, context), loss.penalty_weight()
     return value if l2 is None else value + penalty(l2, params)
 
@@ -76,10 +108,14 @@ def checked_l2(l2: Scalar) -> Scalar | None:
 class PlainLoss(Objective):
     """Any scalar function."""
 
-    function: Callable[[PyTree, PyTree, PyTree], jax.Array]
+    function: Any  # Of the weights, the batch and the context.
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "PlainLoss":
+        check_context_is_taken([(self.function, batches[0])], context)
         return PlainLoss(traced(self.function, *((params, batch, context) for batch in batches)))
+
+    def calls(self, params: PyTree, batch: PyTree, context: PyTree, name: str) -> list[Call]:
+        return [Call(self.function, name, params, batch, context, per_example=False)]
 
     def fit(self, params: PyTree, batch: PyTree, context: PyTree) -> jax.Array:
         value = self.function(params, batch, context)
@@ -125,70 +161,23 @@ def bind(value_fn: Any, params: PyTree, keywords: Mapping[str, Any]) -> BoundLos
     if isinstance(value_fn, BoundLoss):
         return value_fn
     if isinstance(value_fn, Objective):
-        loss, batch, context = value_fn, keywords.get("batch"), keywords.get("context")
-    else:
-        taken = taken_keywords(value_fn, keywords)
-        if keywords.get("batch") is not None and "batch" not in taken:
+        return value_fn.bound(params, keywords.get("batch"), keywords.get("context"))
+    taken, signature = taken_keywords(value_fn, keywords), inspect.signature(value_fn)
+    # Without an argument to spare, the function cannot be waiting for the context.
+    has_spare = len(signature.parameters.keys() - taken.keys()) > 1
+    for name in ["batch", "context"] if has_spare else ["batch"]:
+        if keywords.get(name) is not None and name not in taken:
             raise TypeError(
-                f"`update` got a `batch`, but `value_fn{inspect.signature(value_fn)}` takes none. "
-                "Name its data argument `batch`, or pass the data under the name that it has."
+                f"`update` got a `{name}`, but `value_fn{signature}` takes none. "
+                f"Name its data argument `{name}`, or pass the data under the name that it has."
             )
-        switches = {name: value for name, value in taken.items() if isinstance(value, bool | str)}
-        loss = PlainLoss(lambda params, arrays, _: value_fn(params, **arrays, **switches))
-        batch, context = {name: taken[name] for name in taken.keys() - switches.keys()}, None
-    with tracing_for((params, batch, context)):
-        return BoundLoss(loss.traced(params, [batch], context), batch, context)
+    switches = {name: value for name, value in taken.items() if isinstance(value, bool | str)}
+    arrays = {name: checked_data(x, name) for name, x in taken.items() if name not in switches}
+    # The batch goes apart from the rest, so that errors call it by its name.
+    key = "batch" if "batch" in arrays else None
 
+    def function(params: PyTree, batch: PyTree, others: dict[str, PyTree]) -> jax.Array:
+        return value_fn(params, **({key: batch} if key else {}), **others, **switches)
 
-def taken_keywords(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in keywords.items() if takes_all or name in parameters}
-
-
-def user_function(caller: Callable[..., Any], name: str, function: Any) -> Partial:
-    """`caller(name, function, ...)` as a pytree. `name` stands for the function in errors."""
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, not {function!r}.")
-    return Partial(_named(caller, name), as_pytree(function))
-
-
-@functools.cache  # Equal objectives are then equal arguments of a user's `jit`.
-def _named(caller: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return functools.partial(caller, name)
-
-
-def call(
-    name: str, function: Callable[..., Any], params: PyTree, data: PyTree, context: PyTree
-) -> Any:
-    """Calls `function(params[, data][, context])`."""
-    signature = inspect.signature(function)
-    arguments = [params] if data is None else [params, data]
-    keywords = {}
-    if "context" in signature.parameters:
-        if context is not None or _is_required(signature.parameters["context"]):
-            keywords["context"] = context
-    elif context is not None and _count_required(signature) == len(arguments) + 1:
-        arguments.append(context)
-
-    try:
-        signature.bind(*arguments, **keywords)
-    except TypeError as error:
-        if data is not None and _count_required(signature) - len(keywords) < 2:
-            advice = "it takes no data. Leave `batch` out, or add an argument for it"
-        else:
-            missing = "`batch`" if data is None else "`context`"
-            advice = f"it did not get all its arguments. Pass {missing}"
-        raise TypeError(f"{name} has the signature {signature}, and {advice}.") from error
-    return function(*arguments, **keywords)
-
-
-def _is_required(parameter: inspect.Parameter) -> bool:
-    return parameter.default is inspect.Parameter.empty
-
-
-def _count_required(signature: inspect.Signature) -> int:
-    return sum(
-        parameter.kind in _POSITIONAL and _is_required(parameter)
-        for parameter in signature.parameters.values()
-    )
+    batch = arrays.pop("batch", None)
+    return PlainLoss(function).bound(params, batch, arrays)

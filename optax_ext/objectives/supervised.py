@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,18 @@ import optax
 
 from optax_ext.checks import PyTree, Scalar
 from optax_ext.compiling import Traced, traced
+from optax_ext.objectives.calling import call, check_context_is_taken, user_function
+from optax_ext.objectives.dataflow import ELEMENTWISE, RESHAPING, Call
 from optax_ext.objectives.examples import Term, count_examples, example_type, map_examples
-from optax_ext.objectives.objective import Structured, call, checked_l2, user_function
+from optax_ext.objectives.objective import Structured, checked_l2
+from optax_ext.objectives.randomness import check_keys_per_example
+from optax_ext.objectives.squares import dense_square, slim_square
 from optax_ext.vectors import flatten, unflatten, working_dtype
+
+# Past both sizes, a matrix for each example costs too much memory and time.
+_DENSE_OUTPUTS, _DENSE_ENTRIES = 16, 2**22
+# All that the cross-entropies do with the outputs.
+_ROW_WISE = ELEMENTWISE | RESHAPING | {"concatenate", "dynamic_slice", "gather", "log_softmax"}
 
 
 @jax.tree_util.register_dataclass
@@ -21,15 +31,32 @@ from optax_ext.vectors import flatten, unflatten, working_dtype
 class Supervised(Structured):
     """A loss that also knows the model's outputs. Build it with `supervised`."""
 
-    apply_fn: Callable[[PyTree, PyTree, PyTree], PyTree]
-    loss_fn: Callable[[PyTree, PyTree], jax.Array]
+    apply_fn: Any  # Of the weights, one input and the context.
+    loss_fn: Any
     l2: Scalar | None
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "Supervised":
         examples = [example_type(batch) for batch in batches if _count(batch)]
+        check_context_is_taken([(self.apply_fn, batches[0][0])], context)
         apply_fn = traced(self.apply_fn, *((params, x, context) for x, _ in examples))
         calls = [(apply_fn.result_types(params, x, context), y) for x, y in examples]
         return Supervised(apply_fn, _stabilised(traced(self.loss_fn, *calls), calls), self.l2)
+
+    def calls(self, params: PyTree, batch: PyTree, context: PyTree, name: str) -> list[Call]:
+        inputs, targets = batch
+        return [
+            Call(self.apply_fn, f"{name}[0]", params, inputs, context),
+            Call(
+                self.loss_fn,
+                f"{name}[1]",
+                self._output_types(params, inputs, context),
+                targets,
+                is_criterion=True,
+            ),
+        ]
+
+    def _output_types(self, params: PyTree, inputs: PyTree, context: PyTree) -> PyTree:
+        return self.apply_fn.result_types(params, example_type(inputs), context)
 
     def fit(self, params: PyTree, batch: PyTree, context: PyTree) -> jax.Array:
         return jnp.mean(self.example_losses(params, batch, context))
@@ -41,23 +68,28 @@ class Supervised(Structured):
         return map_examples(of_example, batch, _count(batch))
 
     def squares_at(self, params: PyTree, batch: PyTree, context: PyTree) -> list[Term]:
-        def outputs_of(params: PyTree, inputs: PyTree) -> PyTree:
-            return self.apply_fn(params, inputs, context)
+        count, calls = _count(batch), self.calls(params, batch, context, "batch")
+        check_keys_per_example(calls)
+        rows = _slim_shape(calls[1], self._output_types(params, batch[0], context), count)
 
         def expansion(example: PyTree) -> PyTree:
-            outputs = outputs_of(params, example[0])
-            square = _completed_square(
-                lambda z: self.loss_fn(unflatten(z, outputs), example[1]), flatten(outputs)
-            )
-            return example[0], flatten(outputs), *square
+            inputs, target = example
+            outputs = self.apply_fn(params, inputs, context)
+            centre = flatten(outputs)
+
+            def loss(z: jax.Array) -> jax.Array:
+                return self.loss_fn(unflatten(z.ravel(), outputs), target)
+
+            square = slim_square(loss, centre.reshape(rows)) if rows else dense_square(loss, centre)
+            return inputs, centre, square
 
         def residuals(params: PyTree, example: PyTree) -> jax.Array:
-            inputs, centre, root, offset = example
-            return offset + jnp.sum(root * (flatten(outputs_of(params, inputs)) - centre), axis=1)
+            inputs, centre, square = example
+            change = flatten(self.apply_fn(params, inputs, context)) - centre
+            return square.residuals(jnp.where(jnp.isinf(centre), 0, change))  # Masked logits.
 
-        count = _count(batch)
         examples = map_examples(expansion, batch, count)
-        return [Term(residuals, examples, count, weight=examples[1].shape[1])]
+        return [Term(residuals, examples, count, weight=examples[2].offset.shape[1])]
 
 
 def supervised(
@@ -101,8 +133,46 @@ def _outputs(
     return optax.tree.cast(outputs, working_dtype(outputs))
 
 
-def _mean_loss(_: str, loss_fn: Callable[..., PyTree], outputs: PyTree, y: PyTree) -> jax.Array:
-    return jnp.mean(flatten(loss_fn(outputs, y)))
+def _mean_loss(name: str, loss_fn: Callable[..., PyTree], outputs: PyTree, y: PyTree) -> jax.Array:
+    errors = []
+    for target in [y, *_without_spare_axes(y, outputs)]:
+        try:
+            return jnp.mean(flatten(loss_fn(outputs, target)))
+        except (TypeError, ValueError) as error:
+            errors.append(error)
+    if isinstance(errors[0], jax.errors.JAXTypeError):  # About tracing, and not about the data.
+        raise errors[0]
+    kinds = jax.tree.map(lambda x: jax.typeof(x).str_short(), (outputs, y))
+    raise (TypeError if isinstance(errors[0], TypeError) else ValueError)(
+        f"{name} fails for the outputs {kinds[0]} and the target {kinds[1]} of one example: "
+        f"{errors[0]}\nGive the targets in `batch[1]` the shape and type that it needs. Class "
+        "labels are integers, as from `.astype(int)`, with one for each example."
+    ) from errors[0]
+
+
+def _without_spare_axes(y: PyTree, outputs: PyTree) -> list[jax.Array]:
+    """The target in those shapes that differ from its own only by axes of length one."""
+    if not (isinstance(y, jax.Array) and isinstance(outputs, jax.Array)):
+        return []
+    core = [length for length in y.shape if length != 1]
+    shapes = (shape for shape in (outputs.shape, outputs.shape[:-1]) if shape != y.shape)
+    return [y.reshape(shape) for shape in shapes if [n for n in shape if n != 1] == core]
+
+
+def _slim_shape(criterion: Call, outputs: PyTree, count: int) -> tuple[int, int] | None:
+    """The outputs' shape as a matrix, if they are many and the loss takes them row by row."""
+    shape, *others = (leaf.shape for leaf in jax.tree.leaves(outputs))
+    size = math.prod(shape)
+    if others or size <= _DENSE_OUTPUTS or count * size**2 <= _DENSE_ENTRIES:
+        return None
+    for node in criterion.nodes:
+        if node.operation == "reduce_max":
+            is_row_wise = node.settings["axes"] == (len(shape) - 1,)
+        else:
+            is_row_wise = node.operation in _ROW_WISE | {"input", "reduce_sum"}
+        if node.inputs & criterion.weight_bits and not is_row_wise:
+            return None
+    return size // shape[-1], shape[-1]
 
 
 def _stabilised(loss_fn: Traced, calls: Sequence[tuple[PyTree, PyTree]]) -> Traced:
@@ -136,30 +206,3 @@ def _count(batch: PyTree) -> int:
         found = f"has {len(batch)} parts" if isinstance(batch, tuple | list) else "is not one"
         raise TypeError(f"`ox.supervised` needs a pair `batch=(inputs, targets)`, but it {found}.")
     return count_examples(batch)
-
-
-def _completed_square(
-    loss: Callable[[jax.Array], jax.Array], centre: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """`S` and `r` with `loss(centre + δ) ≈ ‖r + Sδ‖² + constant`, by Cholesky's elimination.
-
-    Softmax and Huber's loss have directions without curvature. Each gets just enough of it to carry
-    its slope, and so does one with negative curvature.
-    """
-    slope, curvature = jax.grad(loss)(centre) / 2, jax.jacrev(jax.grad(loss))(centre) / 2
-    info = jnp.finfo(centre.dtype)
-    rounding = centre.size * info.eps * jnp.max(jnp.abs(curvature))
-    least = rounding + info.eps**2 * jnp.max(jnp.abs(slope)) + info.tiny
-
-    def eliminate(rest: PyTree, is_pivot: jax.Array) -> PyTree:
-        curvature, slope = rest
-        row = jnp.sum(is_pivot[:, None] * curvature, axis=0)
-        pivot = jnp.sum(is_pivot * row)
-        root = jnp.sqrt(jnp.maximum(pivot, least))
-        # No entry of a convex loss's root is larger, and rounding must not make one so.
-        bound = jnp.sqrt(jnp.maximum(jnp.diagonal(curvature), 0)) * (pivot > least)
-        row = jnp.where(is_pivot, root, jnp.clip(row / root, -bound, bound))
-        offset = jnp.sum(is_pivot * slope) / root
-        return (curvature - jnp.outer(row, row), slope - offset * row), (row, offset)
-
-    return jax.lax.scan(eliminate, (curvature, slope), jnp.eye(centre.size, dtype=bool))[1]

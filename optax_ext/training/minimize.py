@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_ext.batch_statistics import map_statistics, statistics_mask
 from optax_ext.checks import (
     PyTree,
     Scalar,
@@ -18,6 +20,8 @@ from optax_ext.checks import (
     is_traced,
 )
 from optax_ext.compiling import traced
+from optax_ext.data import checked_data
+from optax_ext.freeze import freeze
 from optax_ext.link import Link, as_method
 from optax_ext.objectives.objective import BoundLoss, as_objective
 from optax_ext.sharding import tracing_for
@@ -102,6 +106,8 @@ def minimize(
     if resume is not None:
         params, state = _resumed(resume, state)
     objective, params, name = as_objective(loss), checked_weights(params), None
+    batch, validation = checked_data(batch, "batch"), checked_data(validation, "validation")
+    context = checked_data(context, "context")
     sampler = make_sampler(objective, batch, batch_size, resample, resample_every, key)
     if batch is None and isinstance(sampler, Resampled):
         batch = drawn_batch(sampler, 0)
@@ -109,12 +115,12 @@ def minimize(
     inputs = params, batch, validation, context
     with tracing_for(inputs):
         step_batch = batch if sampler is None else sampler.batch_type(batch)
-        batches = [batch, step_batch] if validation is None else [batch, step_batch, validation]
-        traced_loss = objective.traced(params, batches, context)
+        batches = {"batch": batch} | ({} if validation is None else {"validation": validation})
+        traced_loss = objective.checked(params, batches, context, step_batch)
         traced_monitor = None if monitor is None else traced(monitor, (params,))
     if optimizer is None:
         name, optimizer = choose_optimizer(traced_loss, params, batch, context, batch_size)
-    method: Any = as_method(optimizer)
+    method: Any = as_method(_sparing_statistics(optimizer, params))
     if isinstance(method, Link):
         method.check(objective)
         method = method.traced()
@@ -172,6 +178,21 @@ def _check_options(
         raise ValueError(
             "`callback_every` counts the steps between calls of `callback`. Pass both."
         )
+
+
+def _sparing_statistics(optimizer: Any, params: PyTree) -> optax.GradientTransformation:
+    """Batch statistics get no gradient, but a penalty or weight decay would still move them."""
+    if (mask := statistics_mask(params)) is None:
+        return optimizer
+    if isinstance(method := as_method(optimizer), Link):
+        return freeze(optimizer, mask)
+
+    # A chain may hold masks of its own, so it has to see all leaves.
+    def update(*arguments: PyTree, **keywords: Any) -> tuple[PyTree, PyTree]:
+        updates, state = method.update(*arguments, **keywords)
+        return map_statistics(jnp.zeros_like, updates), state
+
+    return optax.GradientTransformationExtraArgs(method.init, update)
 
 
 def _resumed(result: Result, state: PyTree) -> tuple[PyTree, PyTree]:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree, checked_count
-from optax_ext.compiling import Traced, compiled, traced
+from optax_ext.compiling import Traced, as_pytree, compiled, traced
+from optax_ext.data import checked_data
 from optax_ext.objectives.examples import count_examples
 from optax_ext.objectives.least_squares import LeastSquares
 from optax_ext.objectives.objective import Objective
@@ -79,6 +81,13 @@ class Resampled:
             )
 
         def chosen(given: jax.Array, drawn: jax.Array) -> jax.Array:
+            if jnp.issubdtype(drawn.dtype, jnp.floating) > jnp.issubdtype(
+                given.dtype, jnp.floating
+            ):
+                raise TypeError(
+                    f"`resample` gives {drawn.dtype} where `batch` has {given.dtype}, which would "
+                    "cut off the fractions. Convert `batch` to floats, or leave it out."
+                )
             return jnp.where(round_number == 0, given, drawn).astype(given.dtype)
 
         return jax.tree.map(chosen, data, batch)
@@ -90,6 +99,10 @@ class Resampled:
 @compiled
 def drawn_batch(sampler: Resampled, round_number: Any) -> PyTree:
     return sampler.resample(jax.random.fold_in(sampler.key, round_number))
+
+
+def _checked_draw(resample: Callable[[jax.Array], PyTree], key: jax.Array) -> PyTree:
+    return checked_data(resample(key), "resample(key)")
 
 
 Sampler: TypeAlias = MiniBatches | Resampled
@@ -127,7 +140,7 @@ def make_sampler(
     key = jax.random.key(0) if key is None else key
     if batch_size is None and resample is not None:
         every = checked_count("resample_every", resample_every)
-        return Resampled(key, traced(resample, (key,)), every)
+        return Resampled(key, traced(Partial(_checked_draw, as_pytree(resample)), (key,)), every)
     if resample is not None:
         raise ValueError("Pass `batch_size` or `resample`, not both: draw batches of that size.")
     if batch is None:
