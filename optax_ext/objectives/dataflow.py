@@ -26,7 +26,7 @@ ELEMENTWISE = set(
     "sign sin sqrt square stop_gradient sub tanh".split()
 )
 # Functions of JAX that say more by their name than by their parts.
-_KEPT_WHOLE = {"log_sigmoid", "log_softmax", "_one_hot", "_pow_int_int"}
+_KEPT_WHOLE = {"log_sigmoid", "log_softmax", "_one_hot"}
 ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -34,8 +34,15 @@ ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "neg": np.negative,
     "square": np.square,
     "integer_pow": np.power,
-    "_pow_int_int": np.power,
 }
+# With these, JAX raises an integer to an array of powers.
+_LOGIC: dict[str, Callable[..., np.ndarray]] = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+}
+_ON_BITS = {"and": np.bitwise_and, "shift_right_logical": np.right_shift}
+_FOLLOWED = {*RESHAPING, *PICKING, *ARITHMETIC, *_LOGIC}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -133,7 +140,10 @@ class Call:
             return _on_host(self._leaves[node.inputs.bit_length() - 1], rows, node)
         if node.operation == "iota" and len(node.shape) == 1:
             return np.arange(node.size)[None]
-        if node.operation not in RESHAPING | PICKING | ARITHMETIC.keys():
+        if node.operation in _ON_BITS:
+            if node.inputs and node.dtype != bool:  # It may be cutting a hash down.
+                return None
+        elif node.operation not in _FOLLOWED:
             return None
         operands: list[Any] = list(map(self.values, node.operands))
         return None if any(x is None for x in operands) else _applied(node, *operands)
@@ -150,10 +160,15 @@ def _on_host(leaf: Any, rows: Any, node: Node) -> np.ndarray | None:
 
 def _applied(node: Node, first: np.ndarray, *others: np.ndarray) -> np.ndarray | None:
     settings, rows = node.settings, len(first)
+    # A scalar operand lacks the others' axes.
+    arrays = [
+        np.expand_dims(x, tuple(range(x.ndim, 1 + len(node.shape)))) for x in (first, *others)
+    ]
+    if node.operation in _LOGIC:
+        return _LOGIC[node.operation](*arrays)
+    if node.operation in _ON_BITS:
+        return _ON_BITS[node.operation](*(x.astype(int) for x in arrays))
     if node.operation in ARITHMETIC:
-        # A scalar operand lacks the other's axes.
-        axes = 1 + len(node.shape)
-        arrays = [np.expand_dims(x, tuple(range(x.ndim, axes))) for x in (first, *others)]
         exponent = [settings["y"]] if node.operation == "integer_pow" else []
         with np.errstate(all="ignore"):
             return ARITHMETIC[node.operation](*arrays, *exponent, dtype=float)

@@ -24,15 +24,26 @@ def check_labels(call: Call) -> None:
 def _check_indices(call: Call) -> None:
     for node in call.nodes:
         for index, size in _indices(node):
-            if (labels := _given_values(call, index)) is None:
-                continue
-            low, high = labels.min(), labels.max()
-            # Outside a criterion, counting from the end is fine while it meets no other label.
-            is_wrapped = low < 0 and (
-                call.is_criterion or low < -size or np.isin(labels[labels < 0] + size, labels).any()
-            )
-            if (high >= size or is_wrapped) and not _may_be_masked(call, node):
+            if _is_misread(call, node, index, size) and not _may_be_masked(call, node):
                 raise _out_of_range(call, index, size)
+
+
+def _is_misread(call: Call, lookup: Node, index: Node, size: int) -> bool:
+    if (labels := _given_values(call, index)) is None:
+        return False
+    low, high = labels.min(), labels.max()
+    if not index.inputs & call.data_bits:  # It may be a stencil, meant to be clamped or to wrap.
+        gives_nan = lookup.settings.get("fill_value") is not None
+        is_on_classes = gives_nan or lookup.operands[0].operation == "log_softmax"
+        return is_on_classes and (high >= size or _are_signs(labels, size))
+    if high >= size or low < (0 if call.is_criterion else -size):
+        return True
+    # Counting from the end is fine while it meets no other label.
+    return low < 0 and bool(np.isin(labels[labels < 0].astype(int) + size, labels).any())
+
+
+def _are_signs(labels: np.ndarray, size: int) -> bool:
+    return bool(size == 2 and (labels.min(), labels.max()) == (-1, 1) and labels.all())
 
 
 def _indices(node: Node) -> Iterator[tuple[Node, int]]:
@@ -67,7 +78,7 @@ def _is_wrapping(condition: Node, *cases: Node) -> bool:
 def _check_one_hot(call: Call) -> None:
     for node, factor, other in _products(call):
         given = _unshaped(factor)
-        is_on_classes = other.operation == "log_softmax" and other.shape[-1] > 1
+        is_on_classes = other.operation == "log_softmax" and other.shape[-1:] > (1,)
         if is_on_classes and factor.shape[-1:] in [(), (1,)] and _is_given(call, given):
             is_only_target = call.is_criterion and given.inputs == call.data_bits
             if is_only_target or jnp.issubdtype(given.dtype, jnp.integer):
@@ -88,8 +99,7 @@ def _check_encoded(call: Call, one_hot: Node, use: Node) -> None:
     if (labels := _given_values(call, index)) is not None:
         size = one_hot.size // index.size
         is_past = np.any((labels >= size) & (labels < _IGNORED))
-        is_signs = size == 2 and labels.min() == -1 and labels.max() == 1 and labels.all()
-        if (is_past or is_signs) and not _may_be_masked(call, use):
+        if (is_past or _are_signs(labels, size)) and not _may_be_masked(call, use):
             raise _out_of_range(call, index, size)
 
 

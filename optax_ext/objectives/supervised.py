@@ -185,7 +185,10 @@ def _stabilised(loss_fn: Traced, calls: Sequence[tuple[PyTree, PyTree]]) -> Trac
 
 @functools.lru_cache
 def _cross_entropies(calls: tuple[tuple[Any, Any], ...], _x64: bool) -> tuple[Any, Any]:
-    if not all(z.ndim and z.shape[:-1] == y.shape and y.dtype.kind in "iu" for z, y in calls):
+    def are_labels(y: Any, z: Any) -> bool:
+        return z.ndim and y.shape in (z.shape[:-1], (*z.shape[:-1], 1)) and y.dtype.kind in "iu"
+
+    if not all(are_labels(y, z) for z, y in calls):
         return None, None
     plain, centred = (
         traced(user_function(_mean_loss, "", loss_fn), *calls)

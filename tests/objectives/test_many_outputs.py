@@ -65,8 +65,7 @@ def planned_gigabytes(apply_fn, params, optimizer, inputs):
     batch = jax.ShapeDtypeStruct(inputs, "float32"), jax.ShapeDtypeStruct(inputs[:1], "int32")
     step = jax.jit(training_step(ox.supervised(apply_fn, ENTROPY), optimizer))
     program = step.lower(params, optimizer.init(params), batch).compile()
-    print(size := program.memory_analysis().temp_size_in_bytes / 1e9)
-    return size
+    return program.memory_analysis().temp_size_in_bytes / 1e9
 
 
 def test_the_memory_for_one_temperature():

@@ -189,6 +189,14 @@ ACCEPTED = {
         lambda: fit(lambda w, lag: (w * Z[0])[lag], CLASSES - 1),
         mean_square(Z[0, CLASSES - 1]),
     ),
+    "a periodic stencil": (
+        lambda: fit(lambda w: (w * T)[np.arange(-1, 40)]),
+        mean_square(np.r_[1, T]),
+    ),
+    "small powers": (
+        lambda: fit(lambda w, x: w * x ** jnp.arange(3), INTEGERS // 2),
+        mean_square(np.vander(INTEGERS // 2, 3)),
+    ),
     "an offset in integers": (
         lambda: fit(lambda w, t: w * (t - 1_700_000_000), 1_700_000_000 + INTEGERS),
         mean_square(INTEGERS),
@@ -220,6 +228,11 @@ ACCEPTED = {
 def test_accepted(name):
     run, expected = ACCEPTED[name]
     assert run() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_column_of_labels_keeps_the_digits_of_plain_ones():
+    loss = ox.supervised(lambda w, z: z + w, ENTROPY)
+    assert loss(2000.0, (Z, CLASSES[:, None])) == loss(2000.0, (Z, CLASSES))
 
 
 def test_new_labels_are_checked_without_compiling(compilations):

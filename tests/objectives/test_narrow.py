@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.ode import odeint
 
 import optax_ext as ox
 from tests import models
@@ -62,6 +63,17 @@ def test_any_model_gives_what_vmap_does(name, x64):
     function, params, shapes = (models.FACTORED | models.UNFACTORED)[name](np.float64)
     batch = random_tree([(COUNT, *shape) for shape in shapes], np.float64, 1)
     check(function, params, batch, np.float64)
+
+
+def test_a_solver_with_its_own_derivative_gets_the_examples_first():
+    def decayed(p, x):
+        return odeint(lambda u, t: -u, layer(p, x), jnp.array([0.0, 1.0]))[-1]
+
+    params, x = random_tree(SHAPES), random_tree((COUNT, 3), seed=1)
+    loss = ox.least_squares(decayed)
+    assert f"[5,{COUNT}]" not in str(jax.make_jaxpr(loss)(params, x))
+    expected = jax.grad(lambda p: jnp.mean((layer(p, x) / np.e) ** 2))(params)
+    assert relative_error(jax.grad(loss)(params, x), expected) < 1e-4
 
 
 def test_examples_may_hold_keys():
