@@ -99,7 +99,8 @@ class LeastSquares(Structured):
         return jnp.asarray(sum(jnp.asarray(weight, part.dtype) * part for weight, part in parts))
 
     def squares_at(self, params: PyTree, batch: PyTree, context: PyTree) -> list[Term]:
-        check_keys_per_example(self.calls(params, batch, context, "batch"))
+        known = self.traced(params, [batch], context)
+        check_keys_per_example(known.calls(params, batch, context, "batch"))
         return list(self.bind(batch, context).values())
 
 

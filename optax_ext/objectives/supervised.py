@@ -68,9 +68,10 @@ class Supervised(Structured):
         return map_examples(of_example, batch, _count(batch))
 
     def squares_at(self, params: PyTree, batch: PyTree, context: PyTree) -> list[Term]:
-        count, calls = _count(batch), self.calls(params, batch, context, "batch")
+        count, known = _count(batch), self.traced(params, [batch], context)
+        calls = known.calls(params, batch, context, "batch")
         check_keys_per_example(calls)
-        rows = _slim_shape(calls[1], self._output_types(params, batch[0], context), count)
+        rows = _slim_shape(calls[1], known._output_types(params, batch[0], context), count)
 
         def expansion(example: PyTree) -> PyTree:
             inputs, target = example
