@@ -17,10 +17,11 @@ _MOST_ROUNDING = 0.05  # As a share of a column's standard deviation.
 _MOST_MERGED = 4  # The points of an axis, such as time, that may become one.
 
 
-def checked_data(tree: Any, name: str) -> Any:
+def checked_data(tree: Any, name: str, narrowing: bool = True) -> Any:
     """`tree` with arrays of numbers for leaves, all of which survive JAX's narrowing to 32 bits.
 
-    `name` stands for it in errors. JAX's own arrays pass unread, and nothing is compiled.
+    `name` stands for it in errors. JAX's own arrays pass unread, and nothing is compiled. Without
+    `narrowing`, that check is left to a caller that knows which leaves are used.
     """
 
     def checked(path: tuple[Any, ...], leaf: Any) -> Any:
@@ -28,7 +29,8 @@ def checked_data(tree: Any, name: str) -> Any:
             return leaf
         label = f"`{name}{jax.tree_util.keystr(path)}`"
         array = _as_array(leaf, label)
-        check_narrowing(array, label)
+        if narrowing:
+            check_narrowing(array, label)
         # Python's numbers stay weakly typed.
         return leaf if isinstance(leaf, int | float | complex) else array
 
@@ -129,7 +131,8 @@ def check_fits_float32(array: np.ndarray, label: str) -> None:
             raise ValueError(
                 f"{name(index)} runs from {low[index]:.15g} to {high[index]:.15g}, where float32 "
                 f"has steps of {np.spacing(np.float32(sizes[index])):.3g} and cannot tell its "
-                f"values apart. Subtract an offset in NumPy, before JAX sees it, or {_X64}."
+                f"values apart. Subtract an offset in NumPy, before JAX sees it, or {_X64}. If "
+                "the differences do not matter, pass `.astype(np.float32)`."
             )
 
 

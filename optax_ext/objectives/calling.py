@@ -1,10 +1,12 @@
 """How a user's function gets its data and its context."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
 from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree
@@ -18,7 +20,19 @@ def user_function(caller: Callable[..., Any], name: str, function: Any) -> Parti
     """`caller(name, function, ...)` as a pytree. `name` stands for the function in errors."""
     if not callable(function):
         raise TypeError(f"{name} must be a function, not {function!r}.")
+    if isinstance(function, functools.partial) and not isinstance(function, Partial):
+        function = _Wrapper(function)
     return Partial(_named(caller, name), as_pytree(function))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Wrapper:
+    """Shows `inspect` the signature of a `functools.partial`, which JAX's `Partial` would hide."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__wrapped__(*arguments, **keywords)
 
 
 @functools.cache  # Equal objectives are then equal arguments of a user's `jit`.
@@ -52,11 +66,12 @@ def call(
 
 
 def check_context_is_taken(calls: Iterable[tuple[Any, PyTree]], context: PyTree) -> None:
-    """For pairs of a `user_function` and its data."""
-    if context is None:
+    """For pairs of a `user_function` and its data, if an argument may be waiting for it."""
+    if not jax.tree.leaves(context):
         return
     signatures = [(_signature(f), data) for f, data in calls if isinstance(f, Partial)]
-    if signatures and not any(_context_argument(*pair) for pair in signatures):
+    has_spare = any(len(each.parameters) > len(_required(each)) for each, _ in signatures)
+    if has_spare and not any(_context_argument(*pair) for pair in signatures):
         found = " or ".join(str(signature) for signature, _ in signatures)
         raise TypeError(
             f"There is a `context`, but no argument in {found} takes it. Name one `context`, or "

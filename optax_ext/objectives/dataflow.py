@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -123,29 +123,45 @@ class Call:
         bits = node.inputs & self.data_bits or node.inputs & ~self.weight_bits
         return labels[(bits & -bits).bit_length() - 1]
 
+    def used_numpy_data(self) -> Iterator[tuple[np.ndarray, str]]:
+        """The leaves of `data` that JAX has yet to narrow and that affect the outputs, labelled."""
+        used = functools.reduce(operator.or_, (node.inputs for node in self.outputs), 0)
+        first = (self.data_bits & -self.data_bits).bit_length() - 1
+        for place, (path, leaf) in enumerate(jax.tree.leaves_with_path(self.data), first):
+            if used & 2**place and isinstance(leaf, np.ndarray | int | float):
+                yield np.asarray(leaf), f"`{self.name}{jax.tree_util.keystr(path)}`"
+
     def values(self, node: Node) -> np.ndarray | None:
         """With one row for each example, or one in all. Integers never wrap around here.
 
         None, unless NumPy can follow the node from arrays that are at hand.
         """
-        if node not in self._values:
-            self._values[node] = None if node.inputs & self.weight_bits else self._evaluate(node)
+        pending = [node]  # An unrolled loop may be deeper than Python's stack.
+        while pending:
+            last = pending[-1]
+            needed = last.operands if self._is_followed(last) else ()
+            if missing := [x for x in needed if x not in self._values]:
+                pending.extend(missing)
+            elif pending.pop() not in self._values:
+                self._values[last] = self._evaluate(last)
         return self._values[node]
+
+    def _is_followed(self, node: Node) -> bool:
+        if node.operation in _ON_BITS:  # On data, it may be cutting a hash down.
+            return not node.inputs or node.dtype == bool
+        return node.operation in _FOLLOWED and not node.inputs & self.weight_bits
 
     def _evaluate(self, node: Node) -> np.ndarray | None:
         if node.operation == "constant":
             return _on_host(node.settings["value"], 1, node)
-        if node.operation == "input":
+        if node.operation == "input" and self.is_given(node):
             rows = self.count if node.inputs & self.example_bits else 1
             return _on_host(self._leaves[node.inputs.bit_length() - 1], rows, node)
         if node.operation == "iota" and len(node.shape) == 1:
             return np.arange(node.size)[None]
-        if node.operation in _ON_BITS:
-            if node.inputs and node.dtype != bool:  # It may be cutting a hash down.
-                return None
-        elif node.operation not in _FOLLOWED:
+        if not self._is_followed(node):
             return None
-        operands: list[Any] = list(map(self.values, node.operands))
+        operands: list[Any] = [self._values[x] for x in node.operands]
         return None if any(x is None for x in operands) else _applied(node, *operands)
 
 

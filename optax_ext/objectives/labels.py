@@ -81,7 +81,8 @@ def _check_one_hot(call: Call) -> None:
         is_on_classes = other.operation == "log_softmax" and other.shape[-1:] > (1,)
         if is_on_classes and factor.shape[-1:] in [(), (1,)] and _is_given(call, given):
             is_only_target = call.is_criterion and given.inputs == call.data_bits
-            if is_only_target or jnp.issubdtype(given.dtype, jnp.integer):
+            may_be_labels = is_only_target or jnp.issubdtype(given.dtype, jnp.integer)
+            if may_be_labels and not _is_class_picked(call, node):
                 raise ValueError(
                     f"The loss needs a probability for each of {other.shape[-1]} classes, but "
                     f"{call.label(given)} gives it one number. Use "
@@ -94,11 +95,26 @@ def _check_one_hot(call: Call) -> None:
             _check_encoded(call, node, node)
 
 
+def _is_class_picked(call: Call, product: Node) -> bool:
+    """Whether other data go on to pick its class, so that its own factor is a weight or a mask."""
+    return any(
+        later.operation in ("mul", "gather", "dynamic_slice")
+        and product in sources(later.operands, RESHAPING | {"neg"})
+        and any(
+            call.is_given(x) and (later.operation != "mul" or x.shape[-1:] == product.shape[-1:])
+            for x in later.operands
+        )
+        for later in call.nodes
+    )
+
+
 def _check_encoded(call: Call, one_hot: Node, use: Node) -> None:
     index = _unshaped(one_hot.operands[0])
     if (labels := _given_values(call, index)) is not None:
         size = one_hot.size // index.size
-        is_past = np.any((labels >= size) & (labels < _IGNORED))
+        # Outside a softmax, a row of zeros may stand for a background or reference class.
+        classes = size + (use is one_hot and labels.min() == 0)
+        is_past = np.any((labels >= classes) & (labels < _IGNORED))
         if (is_past or _are_signs(labels, size)) and not _may_be_masked(call, use):
             raise _out_of_range(call, index, size)
 
@@ -127,11 +143,13 @@ def _check_probabilities(call: Call) -> None:
 def _check_margins(call: Call) -> None:
     """The hinge loss, `max(0, 1 - y z)`, learns nothing from a label of zero."""
     margins = (x for node in call.nodes if node.operation == "max" for x in node.operands)
-    for product in (_subtracted_from_one(call, margin) for margin in margins):
-        for given in map(_unshaped, product.operands if product else ()):
-            labels = _given_values(call, given) if product and product.operation == "mul" else None
+    for margin in margins:
+        if (product := _subtracted_from_one(call, margin)) is None or product.operation != "mul":
+            continue
+        for given in map(_unshaped, product.operands):
+            labels = _given_values(call, given)
             is_binary = labels is not None and (labels.min(), labels.max()) == (0, 1)
-            if is_binary and given.inputs == call.data_bits:
+            if is_binary and given.inputs == call.data_bits and not _may_be_masked(call, margin):
                 raise ValueError(
                     f"The hinge loss needs the labels -1 and 1, but {_range(call, given)}. "
                     "Pass `2 * labels - 1`."

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from optax_ext.batch_statistics import map_statistics
 from optax_ext.checks import PyTree, Scalar, check_non_negative
 from optax_ext.compiling import compiled, result_types, traced
-from optax_ext.data import checked_data, without_tables
+from optax_ext.data import check_narrowing, checked_data, without_tables
 from optax_ext.objectives.calling import (
     call,
     check_context_is_taken,
@@ -37,7 +37,8 @@ class Objective:
 
     def bound(self, params: PyTree, batch: PyTree, context: PyTree) -> "BoundLoss":
         """With the data as a user gives them."""
-        batch, context = checked_data(batch, "batch"), checked_data(context, "context")
+        batch = checked_data(batch, "batch", narrowing=False)
+        context = checked_data(context, "context")
         with tracing_for((self, params, batch, context)):
             return BoundLoss(self.checked(params, {"batch": batch}, context), batch, context)
 
@@ -50,6 +51,8 @@ class Objective:
         for name, batch in batches.items():
             for each in loss.calls(params, batch, context, name):
                 check_shapes(each)
+                for leaf, label in each.used_numpy_data():
+                    check_narrowing(leaf, label)
                 check_labels(each)
                 check_integers(each)
         return loss
@@ -172,7 +175,7 @@ def bind(value_fn: Any, params: PyTree, keywords: Mapping[str, Any]) -> BoundLos
                 f"Name its data argument `{name}`, or pass the data under the name that it has."
             )
     switches = {name: value for name, value in taken.items() if isinstance(value, bool | str)}
-    arrays = {name: checked_data(x, name) for name, x in taken.items() if name not in switches}
+    arrays = {name: x for name, x in taken.items() if name not in switches}
     # The batch goes apart from the rest, so that errors call it by its name.
     key = "batch" if "batch" in arrays else None
 
@@ -180,4 +183,5 @@ def bind(value_fn: Any, params: PyTree, keywords: Mapping[str, Any]) -> BoundLos
         return value_fn(params, **({key: batch} if key else {}), **others, **switches)
 
     batch = arrays.pop("batch", None)
-    return PlainLoss(function).bound(params, batch, arrays)
+    others = {name: checked_data(x, name) for name, x in arrays.items()}
+    return PlainLoss(function).bound(params, batch, others)

@@ -19,6 +19,7 @@ from optax_ext.objectives.dataflow import (
 
 _FEWEST_EXAMPLES = 4  # An array may be as long as fewer by chance.
 _FEWEST_IN_TUPLE = 8  # A shorter tuple is taken for columns, however few rows they have.
+_CURVES = {"cos", "erf", "exp", "log", "logistic", "pow", "sin", "tanh"}
 
 
 def check_shapes(call: Call) -> None:
@@ -37,7 +38,8 @@ def blaming_rows(batches: Mapping[str, PyTree]) -> Iterator[None]:
         for name, batch in batches.items():
             for path, part in jax.tree.leaves_with_path(batch, is_leaf=_looks_like_rows):
                 if _looks_like_rows(part):
-                    raise _rows_error(name + jax.tree_util.keystr(path), part) from error
+                    advice = _rows_advice(name + jax.tree_util.keystr(path), part)
+                    raise ValueError(f"{error}\n{advice}") from error
         raise
 
 
@@ -46,7 +48,7 @@ def _check_rows_read(call: Call) -> None:
     if _looks_like_rows(call.data):
         read = sum(node.inputs & call.data_bits for node in call.nodes if node.operation == "input")
         if 0 < read.bit_count() <= call.data_bits.bit_count() * len(call.data[0]) / len(call.data):
-            raise _rows_error(call.name, call.data)
+            raise ValueError(_rows_advice(call.name, call.data))
 
 
 def _looks_like_rows(data: PyTree) -> bool:
@@ -62,8 +64,8 @@ def _looks_like_rows(data: PyTree) -> bool:
     return len(data) > 2 * len(first) and all(jax.tree.map(np.shape, x) == shapes for x in data)
 
 
-def _rows_error(name: str, rows: PyTree) -> ValueError:
-    return ValueError(
+def _rows_advice(name: str, rows: PyTree) -> str:
+    return (
         f"`{name}` looks like {len(rows)} rows, but each entry of a {type(rows).__name__} counts "
         "as an array over all examples. Pass `np.array(rows)`, or one array for each column."
     )
@@ -114,9 +116,12 @@ def _check_all_against_one(call: Call) -> None:
         ends = sources(ends, RESHAPING | JOINING | {"reduce_sum"})
     for end in ends:
         if call.count in end.shape and end.inputs & call.example_bits:
-            origins = list(
-                filter(_makes_axes, _entry_by_entry(end, lambda shape: call.count in shape))
-            )
+            parts = _entry_by_entry(end, lambda shape: call.count in shape)
+            # A known function of the example and the array, such as `sin(k * t)`, samples a grid.
+            curves = (x for x in parts if x.operation in _CURVES and call.is_given(x))
+            if any(x.inputs & call.example_bits for x in curves):
+                continue
+            origins = list(filter(_makes_axes, parts))
             if origins and all(call.is_given(x) and not x.inputs & call.data_bits for x in origins):
                 raise ValueError(
                     f"The loss sees one example at a time, but combines it with all {call.count} "

@@ -106,7 +106,8 @@ def minimize(
     if resume is not None:
         params, state = _resumed(resume, state)
     objective, params, name = as_objective(loss), checked_weights(params), None
-    batch, validation = checked_data(batch, "batch"), checked_data(validation, "validation")
+    batch = checked_data(batch, "batch", narrowing=False)
+    validation = checked_data(validation, "validation", narrowing=False)
     context = checked_data(context, "context")
     sampler = make_sampler(objective, batch, batch_size, resample, resample_every, key)
     if batch is None and isinstance(sampler, Resampled):

@@ -1,5 +1,7 @@
 """A loss refuses the data that it would misread, and takes those that only look like them."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -56,6 +58,16 @@ def update(value_fn, **keywords):
     return ox.lbfgs().update(1.0, None, 1.0, value_fn=value_fn, **keywords)
 
 
+def encoded_bits(z, y):
+    return BINARY(z, jax.nn.one_hot(y, len(z)))
+
+
+def counted_up(w, step):
+    for _ in range(400):
+        step += 1
+    return w * step
+
+
 REFUSED = {
     "a square": (
         lambda: fit(lambda w, e: w * e[0] ** 2 - e[1], (INTEGERS, T)),
@@ -106,6 +118,7 @@ REFUSED = {
     "a column past it": (lambda: classify(ENTROPY, CLASSES[:, None] + 1), "from 1 to 3"),
     "indexed": (lambda: classify(lambda z, y: -jax.nn.log_softmax(z)[y], CLASSES + 1), "1 to 3"),
     "encoded past it": (lambda: classify(encoded, CLASSES + 1), "from 1 to 3"),
+    "encoded bits past it": (lambda: classify(encoded_bits, CLASSES + 1), "from 1 to 3"),
     "encoded signs": (lambda: classify(encoded, SIGNS, slice(2)), "from -1 to 1"),
     "in validation": (lambda: validated(CLASSES + 1), r"`validation\[1\]` runs from 1 to 3"),
     "signs in a plain loss": (
@@ -216,6 +229,29 @@ ACCEPTED = {
     "a sum over all points": (
         lambda: fit(lambda w, t: w * jnp.sum(t - T), T),
         mean_square(GAPS.sum(1)),
+    ),
+    "as many grid points as examples": (
+        lambda: fit(lambda w, k: w - jnp.sin(k * T), T),
+        mean_square(1 - np.sin(np.outer(T, T))),
+    ),
+    "integer rewards": (
+        lambda: classify(lambda z, y: -(y[1] * jax.nn.log_softmax(z))[y[0]], (CLASSES, BITS)),
+        np.mean(BITS * ENTROPIES),
+    ),
+    "a background class": (
+        lambda: classify(encoded_bits, CLASSES, slice(2)),
+        -log_expit((2 * np.eye(3)[CLASSES] - 1) * Z)[:, :2].mean(),
+    ),
+    "a hinge for one class": (
+        lambda: classify(lambda z, y: y * optax.hinge_loss(z, y), BITS, 0),
+        np.mean(BITS * np.maximum(0, 1 - Z[:, 0])),
+    ),
+    "a long loop over integers": (lambda: fit(counted_up, BITS), mean_square(BITS + 400)),
+    "unused time stamps": (lambda: fit(line, (T, 0 * T, 1.7e9 + T, 2**40 + BITS)), mean_square(T)),
+    "a context that nothing waits for": (lambda: fit(line, (T, 0 * T), 2.0), mean_square(T)),
+    "the context of a partial": (
+        lambda: fit(functools.partial(lambda a, w, context=1.0: a * context * w, 3), context=2.0),
+        36,
     ),
     "a term without data": (
         lambda: fit({"a": lambda w, t: w, "b": lambda w, k: k * w}, {"a": T, "b": None}, 2.0),
