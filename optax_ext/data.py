@@ -15,6 +15,7 @@ _FEWEST_ROWS = 4  # Fewer may lie close together by chance.
 _NARROW_RANGE, _CONSTANT_RANGE = 1e-3, 1e-12
 _MOST_ROUNDING = 0.05  # As a share of a column's standard deviation.
 _MOST_MERGED = 4  # The points of an axis, such as time, that may become one.
+_ROWS_AT_ONCE = 256
 
 
 def checked_data(tree: Any, name: str, narrowing: bool = True) -> Any:
@@ -97,7 +98,7 @@ def check_narrowing(array: np.ndarray, label: str) -> None:
 def check_fits_float32(array: np.ndarray, label: str) -> None:
     """Reads each number twice, and again only in a column whose range is suspect."""
     table = array.reshape(len(array) if array.ndim else 1, -1)
-    low, high = (extreme.reduce(table).astype(float) for extreme in (np.fmin, np.fmax))
+    low, high = (_of_each_column(extreme, table) for extreme in (np.fmin, np.fmax))
     sizes = np.maximum(-low, high)
     if np.any(sizes > _SINGLE.max):
         largest = np.abs(table).max(where=np.isfinite(table), initial=0)
@@ -134,6 +135,15 @@ def check_fits_float32(array: np.ndarray, label: str) -> None:
                 f"values apart. Subtract an offset in NumPy, before JAX sees it, or {_X64}. If "
                 "the differences do not matter, pass `.astype(np.float32)`."
             )
+
+
+def _of_each_column(extreme: np.ufunc, table: np.ndarray) -> np.ndarray:
+    """NumPy reduces a few long rows ten times faster than many short ones."""
+    if table.flags.c_contiguous and len(table) > _ROWS_AT_ONCE:
+        rest = len(table) % _ROWS_AT_ONCE
+        blocks = table[rest:].reshape(-1, _ROWS_AT_ONCE, table.shape[1])
+        table = np.concatenate([table[:rest], extreme.reduce(blocks)])
+    return extreme.reduce(table).astype(float)
 
 
 def _is_lost(column: np.ndarray) -> bool:
