@@ -58,6 +58,7 @@ WAYS_IN = {
     "update": first_step,
     "plain update": plain_step,
     "minimize": lambda w, b, c: ox.minimize(LINEAR, w, batch=b, context=c, validation=b).params,
+    "error bars": lambda w, b, c: ox.predictive_std(jnp.dot, w, b, b[0]),
     "compare": lambda w, b, c: (
         ox.compare(LINEAR, w, {"": LM}, batch=b, context=c, validation=b)[""].result.params
     ),
@@ -86,6 +87,7 @@ DESTROYED = {
     "int64": (2**31 + STEPS, "2,147,483,648.*wrap around in int32"),
     "a Python integer": (2**40, "wrap around"),
     "huge": (1e40 * NOISE, "infinite in float32"),
+    "huge in the last of many rows": (np.r_[np.ones(1000), 1e40], "infinite in float32"),
     "tiny": (1e-45 * NOISE, "zero in float32"),
     "dates": (pd.Series(pd.date_range("2020", periods=5)), "times.*timedelta64"),
     "dates in a zone": (pd.date_range("2020", periods=5, tz="UTC"), "Timestamp"),

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from optax_ext.checks import PyTree, checked_count, checked_weights
 from optax_ext.compiling import run_compiled
+from optax_ext.data import checked_data
 from optax_ext.lab.landscapes import Landscape, as_loss
 from optax_ext.link import as_method
 from optax_ext.objectives.objective import as_objective
@@ -79,4 +80,6 @@ def record_training(
 
         return jax.lax.scan(step, (params, method.init(params)), length=steps + 1)[1]
 
-    return jax.device_get(run_compiled(record, checked_weights(params), batch))
+    return jax.device_get(
+        run_compiled(record, checked_weights(params), checked_data(batch, "batch"))
+    )

@@ -15,6 +15,7 @@ from optax_ext.compiling import compiled, traced
 from optax_ext.curvature.derivatives import value_and_grad
 from optax_ext.curvature.jacobian import Linearization
 from optax_ext.curvature.systems import RightHandSide, Solver, System, checked_solver
+from optax_ext.data import checked_data
 from optax_ext.objectives.examples import Term, count_examples, example_type, map_examples
 from optax_ext.objectives.objective import user_function
 from optax_ext.sharding import tracing_for, with_automatic_axes
@@ -75,6 +76,7 @@ def predictive_std(
         user_function(_outputs, "`apply_fn`", apply_fn),
         checked_solver(max_size=max_size),
     )
+    batch, inputs = checked_data(batch, "batch"), checked_data(inputs, "inputs")
     params, batch, inputs = jax.tree.map(jnp.asarray, (checked_weights(params), batch, inputs))
     count_examples(batch)
     count_examples(inputs, "inputs")
