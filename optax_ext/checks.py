@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ import numpy as np
 
 from optax_ext.data import without_tables
 
-PyTree: TypeAlias = Any
-Scalar: TypeAlias = float | jax.Array
+type PyTree = Any
+type Scalar = float | jax.Array
 
 
 def is_traced(tree: PyTree) -> bool:

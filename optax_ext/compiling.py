@@ -11,7 +11,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 from jax.extend import core
@@ -26,8 +26,6 @@ from optax_ext.sharding import has_explicit_axes, traced_type, type_of
 MAX_PROGRAMS = 64
 
 _seconds_compiling = contextvars.ContextVar("seconds_compiling", default=0.0)
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,7 +118,9 @@ def _signature(arguments: PyTree) -> Hashable:
     return structure, tuple((kind.shape, kind.dtype) for kind in map(type_of, leaves))
 
 
-def compiled(function: _Function, consumes: int | tuple[int, ...] = ()) -> _Function:
+def compiled[Function: Callable[..., Any]](
+    function: Function, consumes: int | tuple[int, ...] = ()
+) -> Function:
     """`jax.jit`, but only the `MAX_PROGRAMS` programs that were used last are kept.
 
     The arguments at the places `consumes` are donated.
@@ -135,7 +135,7 @@ def compiled(function: _Function, consumes: int | tuple[int, ...] = ()) -> _Func
             _seconds_compiling.set(time.perf_counter() - before)
         return results
 
-    return cast(_Function, call)
+    return cast(Function, call)
 
 
 def run_clock() -> float:

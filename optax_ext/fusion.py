@@ -11,7 +11,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,6 @@ from jax.interpreters import ad, batching, mlir
 from optax_ext.checks import PyTree
 from optax_ext.jaxprs import bind, interpret, jit_body
 from optax_ext.sharding import is_on_mesh
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 ANY_ORDER = "any_order"  # A sum in a scope of this name may be added up term by term.
 _FUSED = "fused"  # The scope of what has been through here.
@@ -88,7 +86,7 @@ class _Operation:
     has_effects: bool = False
 
 
-def fused(function: _Function) -> _Function:
+def fused[Function: Callable[..., Any]](function: Function) -> Function:
     """The same function, to rounding. Goes under `jit`."""
 
     @functools.wraps(function)
@@ -97,13 +95,14 @@ def fused(function: _Function) -> _Function:
             return function(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         # JAX would keep the structure of the arguments, and so the traces in it, in its caches.
-        trace = jax.make_jaxpr(lambda x: function(*structure.unflatten(x)), return_shape=True)
-        program, results = trace(leaves)
+        program, results = jax.make_jaxpr(
+            lambda leaves: function(*jax.tree.unflatten(structure, leaves)), return_shape=True
+        )(leaves)
         with jax.named_scope(_FUSED):
             leaves = _evaluate(program, *leaves)
         return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
-    return cast(_Function, call)
+    return cast(Function, call)
 
 
 def stored(arrays: PyTree) -> PyTree:

@@ -6,7 +6,7 @@ import hashlib
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,8 +15,6 @@ from jax.extend.core import primitives
 
 from optax_ext.checks import PyTree
 
-Value = TypeVar("Value")
-
 _HIGHEST_DERIVATIVE = 2  # That any method takes of a loss.
 _RULE_PARAMETERS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 _OPAQUE = ("while", "scan", "bitcast_convert_type")
@@ -24,7 +22,7 @@ _CLOSURE_DEPTH = 6  # A function may close over itself.
 _of_jitted: weakref.WeakKeyDictionary[Any, dict[int, Hashable]] = weakref.WeakKeyDictionary()
 
 
-def interpret(
+def interpret[Value](
     traced: core.ClosedJaxpr,
     inputs: Sequence[Value],
     apply: Callable[[core.JaxprEqn, list[Value]], Sequence[Value]],

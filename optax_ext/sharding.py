@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,8 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from optax_ext.checks import PyTree, is_traced
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def with_automatic_axes(function: _Function) -> _Function:
+def with_automatic_axes[Function: Callable[..., Any]](function: Function) -> Function:
     """Lets XLA place the arrays inside `function`, and replicates its results. Goes under `jit`.
 
     With an argument that is split along an explicit axis, each slice and each product would have to
@@ -39,7 +37,7 @@ def with_automatic_axes(function: _Function) -> _Function:
                 return run(jax.sharding.reshard(inputs, whole))
             return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=whole)(inputs)
 
-    return cast(_Function, wrapped)
+    return cast(Function, wrapped)
 
 
 def tracing_for(inputs: PyTree) -> contextlib.AbstractContextManager[Any]:

@@ -34,8 +34,6 @@ def pytest_configure(config):
             "--xla_llvm_disable_expensive_passes=true",
             "--xla_cpu_parallel_codegen_split_count=1",
         ]
-        if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped.
-            flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 

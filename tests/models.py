@@ -3,8 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import pytest
-from flax import linen
+from flax import linen, nnx
 
 from optax_ext.flax import MLP
 from tests.helpers import random_tree
@@ -37,13 +36,7 @@ def linen_attention(dtype):
     return _linen(linen.MultiHeadAttention(num_heads=2, qkv_features=8), dtype, (2, 6), (2, 6))
 
 
-def import_nnx():
-    # Flax 0.12.12 imports a private name that JAX 0.12.2 has dropped.
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
 def nnx_mlp(dtype):
-    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     first, second, last = (
         nnx.Linear(*sizes, param_dtype=dtype, rngs=rngs) for sizes in [(3, 12), (12, 13), (13, 2)]

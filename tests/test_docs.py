@@ -7,7 +7,6 @@ import jax
 import pytest
 
 import optax_ext as ox
-from tests.models import import_nnx
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,8 +26,6 @@ def test_examples(page):
     names = {}
     try:
         for example in examples(page):
-            if "nnx" in example:
-                import_nnx()
             exec(example, names)
     finally:
         jax.config.update("jax_enable_x64", False)

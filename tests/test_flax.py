@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, serialization
+from flax import linen, nnx, serialization
 
 import optax_ext as ox
 from optax_ext.curvature.jacobian import Linearization
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.flax import MLP, TrainState, nnx_function
 from tests.helpers import flat, random_tree, train
-from tests.models import import_nnx
 
 WEIGHTS, GRADS = {"w": jnp.ones(2)}, {"w": jnp.array([1.0, 2.0])}
 X = random_tree((10, 2))
@@ -85,12 +84,7 @@ def test_fp8_scales_are_overwritten_as_in_flax():
 
 
 @pytest.fixture
-def nnx():
-    return import_nnx()
-
-
-@pytest.fixture
-def model(nnx):
+def model():
     """In evaluation mode, with statistics that differ from the initial ones."""
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
@@ -113,23 +107,22 @@ def mean_square(model):
     return jnp.mean((model(X)[:, 0] - X[:, 0] * X[:, 1]) ** 2)
 
 
-def last_layer(nnx):
-    return nnx.All(nnx.Param, nnx.PathContains(4))
+LAST_LAYER = nnx.All(nnx.Param, nnx.PathContains(4))
 
 
-@pytest.mark.parametrize("wrt", [lambda nnx: nnx.Param, last_layer], ids=["all", "last layer"])
-def test_minimize_trains_the_chosen_variables_of_an_nnx_model(nnx, model, wrt):
+@pytest.mark.parametrize("wrt", [nnx.Param, LAST_LAYER], ids=["all", "last layer"])
+def test_minimize_trains_the_chosen_variables_of_an_nnx_model(model, wrt):
     def others():
-        return flat(nnx.state(model, nnx.All(nnx.Not(wrt(nnx)), nnx.Not(nnx.RngKey))))
+        return flat(nnx.state(model, nnx.All(nnx.Not(wrt), nnx.Not(nnx.RngKey))))
 
     before, loss = others(), ox.least_squares(nnx_function(error, model))
-    result = ox.minimize(loss, nnx.state(model, wrt(nnx)), batch=X, target=1e-6)
+    result = ox.minimize(loss, nnx.state(model, wrt), batch=X, target=1e-6)
     nnx.update(model, result.params)
     assert mean_square(model) < 2e-6
     assert np.array_equal(others(), before)
 
 
-def test_a_whole_nnx_model_is_weights_unless_it_has_random_streams(nnx, model):
+def test_a_whole_nnx_model_is_weights_unless_it_has_random_streams(model):
     loss = ox.least_squares(lambda model, x: model(x) - (2 * x[0] - x[1] + 3))
     trained = ox.minimize(loss, nnx.Linear(2, 1, rngs=nnx.Rngs(0)), batch=X).params
     assert flat(trained) == pytest.approx([3, 2, -1], rel=1e-5)
@@ -137,8 +130,8 @@ def test_a_whole_nnx_model_is_weights_unless_it_has_random_streams(nnx, model):
         ox.minimize(loss, model, batch=X)
 
 
-def test_nnx_optimizer_trains_a_part_of_a_model(nnx, model):
-    optimizer = nnx.Optimizer(model, ox.levenberg_marquardt(), wrt=last_layer(nnx))
+def test_nnx_optimizer_trains_a_part_of_a_model(model):
+    optimizer = nnx.Optimizer(model, ox.levenberg_marquardt(), wrt=LAST_LAYER)
     first = flat(model.layers[0])
 
     @nnx.jit
@@ -153,7 +146,7 @@ def test_nnx_optimizer_trains_a_part_of_a_model(nnx, model):
     assert np.array_equal(flat(model.layers[0]), first)
 
 
-def test_nnx_dropout_keeps_its_mask_until_the_model_moves_on(nnx, model):
+def test_nnx_dropout_keeps_its_mask_until_the_model_moves_on(model):
     model.train()
     params, loss = nnx.state(model, nnx.Param), nnx_function(mean_square, model)
     value = loss(params)
@@ -165,14 +158,14 @@ def test_nnx_dropout_keeps_its_mask_until_the_model_moves_on(nnx, model):
 
 
 @pytest.mark.thorough
-def test_nnx_dropout_works_for_one_example_at_a_time(nnx, model):
+def test_nnx_dropout_works_for_one_example_at_a_time(model):
     model.layers[3].train()
     loss = ox.least_squares(nnx_function(error, model))
     result = ox.minimize(loss, nnx.state(model, nnx.Param), batch=X, target=1e-6)
     assert result.status is ox.Status.TARGET_REACHED
 
 
-def test_an_nnx_function_keeps_its_other_arguments(nnx, model):
+def test_an_nnx_function_keeps_its_other_arguments(model):
     def scaled(model, batch, context=1.0):
         return context * jnp.sum(model(batch) ** 2)
 
@@ -181,7 +174,7 @@ def test_an_nnx_function_keeps_its_other_arguments(nnx, model):
     assert result.value == pytest.approx(float(scaled(model, X, 3.0)), rel=1e-5)
 
 
-def test_wrapping_a_changed_nnx_model_compiles_nothing(nnx, model, compilations):
+def test_wrapping_a_changed_nnx_model_compiles_nothing(model, compilations):
     def value():
         return ox.least_squares(nnx_function(error, model))(nnx.state(model, nnx.Param), X)
 
@@ -193,7 +186,7 @@ def test_wrapping_a_changed_nnx_model_compiles_nothing(nnx, model, compilations)
     assert before != after == pytest.approx(float(mean_square(model)))
 
 
-def test_nnx_kernels_stay_factored(nnx, model):
+def test_nnx_kernels_stay_factored(model):
     terms = list(ox.least_squares(nnx_function(error, model)).bind(X).values())
     params = nnx.state(model, nnx.Param)
     (blocks,) = jax.eval_shape(lambda p: Linearization(terms, p, "auto").blocks_at(p), params)

@@ -5,7 +5,7 @@ A `custom_vjp` has no forward mode, and a `while_loop` has no reverse mode.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from optax_ext.jaxprs import equations, has_forward_mode, has_opaque_rules, has_
 from optax_ext.vectors import flatten, resolution, unflatten
 
 Product = Callable[[jax.Array], jax.Array]
-Result = TypeVar("Result")
 
 _ROUNDS, _PROBES = 6, 4
 
@@ -44,7 +43,7 @@ def jvp(
     return value, jax.linear_transpose(pull_back, value)((tangent,))[0]
 
 
-def attempted(derivative: Callable[..., Result], *arguments: Any) -> Result | None:
+def attempted[Result](derivative: Callable[..., Result], *arguments: Any) -> Result | None:
     """None if JAX lacks a rule. Only an attempt can tell, and each primitive has its own error."""
     try:
         return derivative(*arguments)

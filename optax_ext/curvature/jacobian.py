@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +29,11 @@ from optax_ext.vectors import (
     working_dtype,
 )
 
-Mode: TypeAlias = Literal["forward", "reverse"]
+type Mode = Literal["forward", "reverse"]
 
 # The Jacobian's columns for one leaf of the weights: a (rows, size) matrix, an `Outer` whose
 # factors have the shapes (rows, uses, m) and (rows, uses, n), or None if they are all zero.
-Block: TypeAlias = jax.Array | Outer | None
+type Block = jax.Array | Outer | None
 
 # An example with many residuals is differentiated in up to this many directions at a time, as each
 # takes a copy of its activations. Those may have this many entries, or a quarter of its Jacobian's.

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ _CHUNK_ENTRIES = 2**22
 _ROWS_PER_EXAMPLE = 32
 
 # The axes for the rows and for the columns of a leaf. None leaves a side as it is.
-Axes: TypeAlias = tuple[jax.Array | None, jax.Array | None]
+type Axes = tuple[jax.Array | None, jax.Array | None]
 
 
 class Estimate(NamedTuple):

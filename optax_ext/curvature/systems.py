@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,8 @@ from optax_ext.curvature.tall import column_order, normal_matrix
 from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
 from optax_ext.vectors import divide, dot, norm, plus_diagonal, random_signs, unflatten
 
-Scaling: TypeAlias = Literal["identity", "marquardt"]
-Jacobian: TypeAlias = Literal["auto", "forward", "reverse"]
+type Scaling = Literal["identity", "marquardt"]
+type Jacobian = Literal["auto", "forward", "reverse"]
 
 CG_STEPS = 12
 _MAX_SIDE = 2048  # The axes of a wider layer cost more than they save.

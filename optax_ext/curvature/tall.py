@@ -7,7 +7,7 @@ A large dense layer is a panel of its own, with a second symmetry: for rows `a â
 
 import itertools
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,10 +41,10 @@ class _Quarter(NamedTuple):
     entries: jax.Array
 
 
-_Panel: TypeAlias = jax.Array | _Layer
+type _Panel = jax.Array | _Layer
 
 # For each panel, its product with itself and its products with the later panels.
-_Products: TypeAlias = list[tuple[jax.Array | _Quarter, list[jax.Array]]]
+type _Products = list[tuple[jax.Array | _Quarter, list[jax.Array]]]
 
 
 def column_order(params: PyTree) -> np.ndarray:

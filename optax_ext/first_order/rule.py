@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias
+from typing import Any, ParamSpec
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from optax_ext.compiling import as_pytree, compiled, traced
 from optax_ext.vectors import working_dtype
 
 Arguments = ParamSpec("Arguments")
-Rate: TypeAlias = Scalar | optax.Schedule
+type Rate = Scalar | optax.Schedule
 
 _NON_NEGATIVE, _POSITIVE = (0, math.inf, "[)"), (0, math.inf, "()")
 _DECAY, _SHRINKING, _GROWING = (0, 1, "[)"), (0, 1, "(]"), (1, math.inf, "[)")
@@ -35,7 +35,7 @@ _RANGES: dict[str, tuple[float, float, str]] = {
 }
 
 
-def checked(factory: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
+def checked[**Arguments](factory: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     """The same factory, which first checks that each number is in the range for its name."""
 
     @functools.wraps(factory)
@@ -51,7 +51,7 @@ def checked(factory: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     return build
 
 
-def rule(
+def rule[**Arguments](
     factory: Callable[Arguments, optax.GradientTransformation],
 ) -> Callable[Arguments, optax.GradientTransformationExtraArgs]:
     """The factory, `checked`, with an `update` that is compiled and works in at least float32."""

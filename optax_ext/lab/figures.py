@@ -1,14 +1,14 @@
 """What the pictures have in common."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import optax
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Optimizers: TypeAlias = Mapping[str, optax.GradientTransformation]
+type Optimizers = Mapping[str, optax.GradientTransformation]
 
 
 class Scene(NamedTuple):

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from optax_ext.checks import check_choice
 from optax_ext.compiling import as_pytree
 from optax_ext.objectives.least_squares import LeastSquares
 
-Landscape: TypeAlias = str | Callable[[Array, Array], Array] | LeastSquares
+type Landscape = str | Callable[[Array, Array], Array] | LeastSquares
 
 
 def bowl(x: Array, y: Array) -> Array:

@@ -101,7 +101,7 @@ def _ssbroyden(b: jax.Array, h: jax.Array, size: int) -> tuple[jax.Array, jax.Ar
 
 
 def _first_diagonal(move: Move, is_relative: jax.Array) -> jax.Array:
-    """Ones, or a diagonal that follows each weight's units: by its curvature, or in a network by size."""
+    """Ones, or each weight's units: by its curvature, or in a network by its size."""
     loss, params = move.inputs.loss, move.inputs.params
     if loss is None or is_network(params):
         return jnp.where(is_relative, _relative_metric(flatten(params)), 1)

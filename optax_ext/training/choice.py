@@ -1,7 +1,5 @@
 """The optimizer that `minimize` takes when it is given none."""
 
-from typing import TypeAlias
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -17,7 +15,7 @@ from optax_ext.second_order.methods import bfgs, kronecker_lbfgs, lbfgs, ssbroyd
 from optax_ext.sharding import with_automatic_axes
 from optax_ext.vectors import FORMULA_WEIGHTS, is_network, working_dtype
 
-Choice: TypeAlias = tuple[str, optax.GradientTransformation]
+type Choice = tuple[str, optax.GradientTransformation]
 
 # Up to here, LM's matrix costs fewer gradients than the steps that it saves.
 _CHEAP_MATRIX_SIDE = 200
@@ -65,6 +63,13 @@ def choose_optimizer(
     if not is_layered or (is_double and count <= _MATRIX_SIDE):
         return _levenberg_marquardt(weights, count)
     return "kronecker_lbfgs", kronecker_lbfgs()
+
+
+def second_choice(first: str, params: PyTree) -> optax.GradientTransformation | None:
+    """For a formula that has stalled. Each kind of damping avoids plateaus that the other meets."""
+    if first == "levenberg_marquardt" and optax.tree.size(params) <= FORMULA_WEIGHTS:
+        return levenberg_marquardt(scaling="marquardt", max_size=_MATRIX_SIDE)
+    return None
 
 
 def _has_cheap_layers(params: PyTree, residuals: int) -> bool:

@@ -5,7 +5,6 @@ import dataclasses
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,8 +18,8 @@ from optax_ext.training.problem import Problem
 from optax_ext.training.result import Interrupted, Result, Status
 from optax_ext.training.stopping import SETTLED
 
-Report: TypeAlias = Callable[[int, float], object]
-Callback: TypeAlias = Callable[[Result], object]
+type Report = Callable[[int, float], object]
+type Callback = Callable[[Result], object]
 
 # Each stretch allocates its buffers anew, which for a large model takes as long as a step.
 _SECONDS, _SECONDS_IF_WATCHED = 0.4, 0.1

@@ -155,8 +155,8 @@ def _evaluated(problem: Problem, run: Run) -> Run:
     if early_stopping is not None:
         early_stopping = early_stopping.after_round(problem, point, point.step)
     log = run.log.add(point.step, point.step, (value, problem.observe(point.params)))
-    changes = {"point": point, "log": log, "progress": progress, "early_stopping": early_stopping}
-    return run._replace(state=None, draw=None, **changes)
+    run = run._replace(point=point, log=log, progress=progress, early_stopping=early_stopping)
+    return run._replace(state=None, draw=None)
 
 
 def _with_status(problem: Problem, run: Run) -> Run:

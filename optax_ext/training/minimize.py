@@ -1,5 +1,6 @@
 """The training loop, for those who want none of their own."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,14 +20,14 @@ from optax_ext.checks import (
     checked_weights,
     is_traced,
 )
-from optax_ext.compiling import traced
+from optax_ext.compiling import run_clock, traced
 from optax_ext.data import checked_data
 from optax_ext.freeze import freeze
 from optax_ext.link import Link, as_method
 from optax_ext.objectives.objective import BoundLoss, as_objective
 from optax_ext.sharding import tracing_for
 from optax_ext.training import loop
-from optax_ext.training.choice import choose_optimizer
+from optax_ext.training.choice import choose_optimizer, second_choice
 from optax_ext.training.driver import Callback, Driver, Report, reporting
 from optax_ext.training.outcome import result_of, run_of
 from optax_ext.training.problem import Problem, traced_method
@@ -103,6 +104,7 @@ def minimize(
     if tolerance is None:
         tolerance = 0.0 if batch_size is None and resample is None else _NOISY_TOLERANCE
     _check_options(tolerance, target, patience, validation, max_seconds, callback, callback_every)
+    start = params if state is None and validation is None else None
     if resume is not None:
         params, state = _resumed(resume, state)
     objective, params, name = as_objective(loss), checked_weights(params), None
@@ -153,8 +155,26 @@ def minimize(
         return result_of(problem, loop.to_the_end(problem, run), Status.STOPPED, name)
     seconds = math.inf if max_seconds is None else max_seconds
     every = None if callback_every is None else checked_count("callback_every", callback_every)
+    deadline = run_clock() + seconds
     with reporting(progress, problem.max_steps) as report:
-        return Driver(problem, run, name, seconds, report, callback, every).result()
+        result = Driver(problem, run, name, seconds, report, callback, every).result()
+    if result.status is Status.STALLED and start is not None and sampler is None:
+        return _or_second_attempt(problem, checked_weights(start), result, deadline - run_clock())
+    return result
+
+
+def _or_second_attempt(problem: Problem, start: PyTree, first: Result, seconds: float) -> Result:
+    """With the steps and the time that a stalled run has left, if `minimize` chose its method."""
+    optimizer = None if first.method is None else second_choice(first.method, start)
+    if optimizer is None or seconds <= 0:
+        return first
+    method: Any = as_method(_sparing_statistics(optimizer, start))
+    steps = max(0, problem.max_steps - first.steps)
+    problem = dataclasses.replace(problem, method=method.traced(), max_steps=steps)
+    run = loop.start(problem, start, None)
+    second = Driver(problem, run, first.method, seconds, None, None, None).result()
+    has_succeeded = second.status in (Status.CONVERGED, Status.TARGET_REACHED)
+    return second if has_succeeded and second.value <= first.value else first
 
 
 def _check_options(

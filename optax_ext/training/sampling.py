@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +105,7 @@ def _checked_draw(resample: Callable[[jax.Array], PyTree], key: jax.Array) -> Py
     return checked_data(resample(key), "resample(key)")
 
 
-Sampler: TypeAlias = MiniBatches | Resampled
+type Sampler = MiniBatches | Resampled
 
 
 class Draw(NamedTuple):

@@ -3,9 +3,12 @@
 A direction's *sensitivity* is the root of its curvature, in the weights' own units.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from optax_ext.checks import PyTree
 from optax_ext.curvature.jacobian import Linearization
 from optax_ext.curvature.orthogonal import column_lengths, triangle_of, with_diagonal
 from optax_ext.objectives.objective import Structured
@@ -72,7 +75,7 @@ def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     _, vectors, units, is_flat, _ = spectrum(site)
     finite_units = jnp.where(is_flat, 0, units)
 
-    def conjugate(earlier: tuple[jax.Array, jax.Array], index: jax.Array) -> tuple:
+    def conjugate(earlier: tuple[jax.Array, jax.Array], index: jax.Array) -> tuple[Any, Any]:
         basis, images = earlier
         vector = vectors[:, -1 - index] * ~is_flat
         vector -= (images @ vector) @ basis
@@ -140,7 +143,7 @@ def by_use(site: Site, so_far: Finding) -> Finding:
     return so_far._replace(reason=reason.astype(jnp.int32))
 
 
-def _curvature_root(site: Site, linear: Linearization, params: object) -> jax.Array:
+def _curvature_root(site: Site, linear: Linearization, params: PyTree) -> jax.Array:
     triangle = triangle_of(linear, params)
     if site.l2 is not None:
         triangle = with_diagonal(triangle, jnp.sqrt(site.l2).astype(triangle.dtype) * site.is_free)

@@ -33,9 +33,8 @@ def spectrum(site: Site) -> Spectrum:
     is_flat = jnp.diagonal(hessian) == 0
     curved = jnp.where(is_flat | is_flat[:, None], np.eye(len(units), dtype=units.dtype), hessian)
     is_crossed = is_flat & jnp.any(hessian != 0, axis=0)
-    return Spectrum(
-        *jnp.linalg.eigh(curved), jnp.where(is_flat, jnp.inf, units), is_flat, is_crossed
-    )
+    values, vectors = jnp.linalg.eigh(curved)
+    return Spectrum(values, vectors, jnp.where(is_flat, jnp.inf, units), is_flat, is_crossed)
 
 
 def by_hessian(site: Site) -> Finding:

@@ -1,4 +1,4 @@
-"""What the loss itself does along a direction. Derivatives cannot see a plateau or an inflection."""
+"""What the loss does along a direction. Derivatives cannot see a plateau or an inflection."""
 
 from typing import NamedTuple
 

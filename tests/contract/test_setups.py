@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import optax_ext as ox
 from optax_ext.flax import TrainState, nnx_function
 from tests.contract.methods import BATCH, LOSS, NAN_BATCH, Kind, each, residual, start
 from tests.helpers import flat, train, training_step
-from tests.models import import_nnx
 
 DISTANCE = ox.least_squares(lambda w, centre: w - centre)
 ONES = np.ones(2, "f")
@@ -166,7 +166,6 @@ def test_train_state(method):
 
 @each(costly=True)
 def test_nnx_optimizer(method):
-    nnx = import_nnx()
     model = nnx.Dict(kernel=nnx.Param(start()["kernel"]), bias=nnx.Param(start()["bias"]))
     optimizer = nnx.Optimizer(model, method.build(), wrt=nnx.Param)
 

@@ -10,13 +10,14 @@ import optax_ext as ox
 from optax_ext.objectives.objective import as_objective
 from optax_ext.training.choice import choose_optimizer
 
+total = optax.tree.sum
 LOSSES = {
-    "squares": ox.least_squares(lambda w, example: example[0] * w.sum() - example[1]),
-    "supervised": ox.supervised(lambda w, x: x * w.sum(), optax.huber_loss),
+    "squares": ox.least_squares(lambda w, example: example[0] * total(w) - example[1]),
+    "supervised": ox.supervised(lambda w, x: x * total(w), optax.huber_loss),
     "two terms": ox.least_squares(
-        {"a": lambda w, example: w.sum() - example, "b": lambda w: w.sum()}
+        {"a": lambda w, example: total(w) - example, "b": lambda w: total(w)}
     ),
-    "plain": lambda w, batch: jnp.sum(w**2),
+    "plain": lambda w, batch: total(w) ** 2,
 }
 
 
@@ -28,8 +29,9 @@ LOSSES = {
         ("squares", 5, 20, 32, "levenberg_marquardt"),
         ("squares", 200, 10_000, None, "levenberg_marquardt"),
         ("supervised", 1000, 200, None, "levenberg_marquardt"),
-        ("supervised", 201, 201, None, "lbfgs"),
-        ("squares", 3000, 201, None, "ssbroyden"),
+        ("supervised", 201, 201, None, "levenberg_marquardt"),
+        ("squares", 3000, 201, None, "levenberg_marquardt"),
+        ("plain", 5, 1000, 32, "adam"),
         ("squares", 3001, 201, None, "levenberg_marquardt"),
         ("squares", 100_000, 100_000, None, "levenberg_marquardt"),
         ("plain", 16, 10, None, "bfgs"),
@@ -60,9 +62,10 @@ def test_the_choice_follows_the_sizes(loss, weights, examples, batch_size, metho
         ("plain", np.float32, 5000, 1000, "lbfgs"),
     ],
 )
-def test_the_choice_for_weights_in_matrices(loss, dtype, weights, examples, method, x64):
+def test_the_choice_for_a_network(loss, dtype, weights, examples, method, x64):
     batch = {"a": np.ones(examples)} if loss == "two terms" else (np.ones(examples),) * 2
-    arguments = as_objective(LOSSES[loss]), jnp.zeros((10, weights // 10), dtype), batch
+    layers = [jnp.zeros((10, weights // 10), dtype), jnp.zeros((0, 1), dtype)]
+    arguments = as_objective(LOSSES[loss]), layers, batch
     assert choose_optimizer(*arguments, None, None)[0] == method
 
 
