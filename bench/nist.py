@@ -1,4 +1,4 @@
-"""Accuracy on NIST's problems, from both starts, in float64."""
+"""Accuracy on NIST's problems, from both starts, in float64 and in float32."""
 
 from collections.abc import Callable
 from functools import partial
@@ -67,7 +67,7 @@ SOLVERS: dict[str, Callable[[Problem], Fit]] = {
 
 
 def measure(case: str, name: str, seed: int, limit: float) -> Figures:
-    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_x64", case == "float64")
     digits: list[float] = []
     for problem in map(nist_problems.load, nist_problems.MODELS):
         digits += map(problem.digits, map(SOLVERS[name](problem), problem.starts))
@@ -76,8 +76,8 @@ def measure(case: str, name: str, seed: int, limit: float) -> Figures:
 
 
 SUITE = Suite(
-    cases=["54 runs"],
-    solvers=lambda case: list(SOLVERS),
+    cases=["float64", "float32"],
+    solvers=lambda case: list(SOLVERS) if case == "float64" else ["ox LM", "ox BFGS"],
     measure=measure,
     columns={"solved": ("Solved", "{:.0f}".format), "digits": ("Mean digits", "{:.1f}".format)},
     is_seeded=False,

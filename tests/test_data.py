@@ -6,12 +6,11 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from flax import linen
+from flax import linen, nnx
 
 import optax_ext as ox
 from optax_ext.data import checked_data
 from tests.helpers import flat
-from tests.models import import_nnx
 
 STEPS = np.arange(200)
 NOISE = np.random.default_rng(0).normal(size=200)
@@ -185,7 +184,6 @@ def test_batch_statistics_stay_in_a_loop_of_the_users():
 
 @pytest.mark.thorough
 def test_the_batch_statistics_of_nnx_stay():
-    nnx = import_nnx()
     graph, state = nnx.split(nnx.BatchNorm(1, use_running_average=True, rngs=nnx.Rngs(0)))
     loss = ox.least_squares(lambda state, x: nnx.merge(graph, state)(x) - (2 * x + 1))
     fitted = ox.minimize(loss, state, batch=X[:, :1]).params

@@ -11,8 +11,9 @@ from optax_ext.curvature.jacobian import Linearization, columns, sum_over_rows
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.vectors import norm
 
-# In a longer chunk, the rounding of the sums would hide that two columns are parallel.
 _CHUNK_ROWS = 4096
+# The rounding of longer sums would hide that two columns are parallel.
+_BLOCK_ROWS = 64
 
 
 def triangle_of(linear: Linearization, params: PyTree) -> jax.Array:
@@ -42,7 +43,12 @@ def _joined(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def _root(rows: jax.Array) -> jax.Array:
-    return _triangle(jnp.pad(rows, ((0, max(0, rows.shape[1] - len(rows))), (0, 0))))
+    """Blocks of rows become triangles, until one is left."""
+    count, size = rows.shape
+    length = min(max(count, size), max(_BLOCK_ROWS, 8 * size))
+    blocks = jnp.pad(rows, ((0, -count % length), (0, 0))).reshape(-1, length, size)
+    triangles = jax.vmap(_triangle)(blocks).reshape(-1, size)
+    return triangles if len(blocks) == 1 else _root(triangles)
 
 
 @jax.custom_jvp

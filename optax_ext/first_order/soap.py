@@ -51,12 +51,15 @@ def scale_by_soap(
     def rotated_adam(
         steps: jax.Array, g: jax.Array, m: jax.Array, v: jax.Array, axes: Axes
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        if any(side is not None for side in axes):  # Its first gradient only sets the axes.
+        is_rotated = any(side is not None for side in axes)
+        if is_rotated:  # Its first gradient only sets the axes.
             g, steps = jnp.where(steps > 1, g, 0), jnp.maximum(steps - 1, 1)
         m = b1 * m + (1 - b1) * g
         v = b2 * v + (1 - b2) * _rotated_leaf(axes, g) ** 2
         m_hat = optax.tree.bias_correction(_rotated_leaf(axes, m), b1, steps)
         root = jnp.sqrt(optax.tree.bias_correction(v, b2, steps)) + eps
+        if is_rotated:  # The rotation's rounding may leave a mean where it has left no square.
+            root = jnp.maximum(root, 2 * jnp.finfo(root.dtype).eps * jnp.max(jnp.abs(m_hat)))
         direction = m_hat / jnp.where(root == 0, 1, root)
         return _rotated_leaf(jax.tree.map(jnp.transpose, axes), direction), m, v
 

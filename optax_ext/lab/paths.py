@@ -51,7 +51,7 @@ def record_path(
         >>> lab.record_path("bowl", optax.sgd(0.25), start=(2, 0), steps=3).value.tolist()
         [4.0, 1.0, 0.25, 0.0625]
     """
-    if np.shape(start) != (2,) or not np.isfinite(start).all():
+    if np.shape(start) != (2,) or not np.isfinite(np.asarray(start)).all():
         raise ValueError(f"`start` must be two finite numbers, `(x, y)`, but it is {start!r}.")
     return record_training(as_loss(landscape), jnp.asarray(start, float), optimizer, steps=steps)
 

@@ -41,7 +41,7 @@ _LOGIC: dict[str, Callable[..., np.ndarray]] = {
     "ne": np.not_equal,
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
 }
-_ON_BITS = {"and": np.bitwise_and, "shift_right_logical": np.right_shift}
+_ON_BITS: dict[str, np.ufunc] = {"and": np.bitwise_and, "shift_right_logical": np.right_shift}
 _FOLLOWED = {*RESHAPING, *PICKING, *ARITHMETIC, *_LOGIC}
 
 

@@ -20,6 +20,9 @@ RUNNING, SETTLED, NEW = 0, -1, -2
 # A method starts afresh after a failed step, so only the second failure in a row is final.
 _FAILED_STEPS = 2
 _QUIET_ROUNDS = 2
+# Slopes still gain digits where the loss is level, but at last they only follow their rounding.
+# So many steps without a new low count as a quiet round.
+_LEVEL_STEPS = 20
 _NOISY_ROUNDS = 10  # What is measured on changing batches needs this many rounds to show a trend.
 
 
@@ -60,6 +63,8 @@ class Progress(NamedTuple):
     quiet_rounds: jax.Array
     quiet_rounds_needed: jax.Array
     still_steps: jax.Array
+    lowest: jax.Array
+    level_steps: jax.Array  # Since the loss was at its lowest, for a method with a descent test.
 
     @staticmethod
     def starting_at(problem: Problem, point: Point, declared: Declaration) -> "Progress":
@@ -72,6 +77,8 @@ class Progress(NamedTuple):
             quiet_rounds=jnp.int32(0),
             quiet_rounds_needed=jnp.int32(_QUIET_ROUNDS),
             still_steps=jnp.int32(0),
+            lowest=jnp.full_like(point.value, jnp.inf),
+            level_steps=jnp.int32(0),
         )
 
     def after_round(self, problem: Problem, point: Point, declared: Declaration) -> "Progress":
@@ -99,7 +106,13 @@ class Progress(NamedTuple):
             whole_value = jax.lax.cond(
                 problem.target > -jnp.inf, problem.value, lambda _: self.whole_value, point.params
             )
+        lowest, level_steps = self.lowest, self.level_steps
+        if declared.accepted is not None and problem.sampler is None:
+            level_steps = jnp.where(point.value < lowest, 0, level_steps + 1)
+            lowest = jnp.minimum(lowest, point.value)
         return self._replace(
+            lowest=lowest,
+            level_steps=level_steps,
             params=None if self.params is None else point.params,
             value=value,
             whole_value=whole_value,
@@ -163,6 +176,7 @@ def status_of(
         has_overfitted = early_stopping.has_run_out(problem, point, declared)
     value = point.value if problem.sampler is None else progress.whole_value
     is_quiet = progress.quiet_rounds >= progress.quiet_rounds_needed
+    is_quiet |= progress.level_steps // _LEVEL_STEPS >= progress.quiet_rounds_needed
     return first_of(
         (~is_finite, Status.NON_FINITE),
         (value <= problem.target, Status.TARGET_REACHED),

@@ -138,7 +138,7 @@ def by_use(site: Site, so_far: Finding) -> Finding:
     places = jnp.concatenate([site.weights[None], _elsewhere(site, 0)[1:]])
     changed = jnp.where(so_far.is_idle, _elsewhere(site, 1), places)
     before, after = jax.lax.map(site.value_at, jnp.concatenate([places, changed])).reshape(2, -1)
-    is_used = jnp.any(jnp.abs(after - before) > 0)
+    is_used = jnp.any(jnp.abs(after - before) > 0) | jnp.all(so_far.is_idle | ~site.is_free)
     reason = jnp.where(is_used, Reason.PLATEAU, Reason.MINIMUM)
     return so_far._replace(reason=reason.astype(jnp.int32))
 
@@ -170,11 +170,9 @@ def _are_redundant(
 def _elsewhere(site: Site, seed: int) -> jax.Array:
     """Places near and far, where the weights have other sizes, and some have other signs."""
     weights, spreads = site.weights, jnp.array(_SPREADS, site.weights.dtype)[:, None]
-    sizes, signs = jax.random.normal(
-        jax.random.key(seed), (2, len(spreads), weights.size), weights.dtype
-    )
-    return (
-        jnp.where(weights == 0, 1, weights)
-        * jnp.exp(spreads * sizes)
-        * jnp.sign(signs + 1 / spreads)
-    )
+    shape = 2, len(spreads), weights.size
+    sizes, signs = jax.random.normal(jax.random.key(seed), shape, weights.dtype)
+    # To leave a plateau, many weights may have to shrink together.
+    together = jnp.where(jnp.arange(len(spreads))[:, None] < 8, -jnp.abs(sizes) - 1, sizes)
+    factors = jnp.exp(spreads * together) * jnp.sign(signs + 1 / spreads)
+    return jnp.where(weights == 0, 1, weights) * factors

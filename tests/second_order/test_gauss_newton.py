@@ -85,3 +85,29 @@ def test_the_defaults_beat_adam_step_for_step_on_mini_batches(task):
         for optimizer in (ox.gauss_newton(), optax.adam(0.01))
     )
     assert loss(ours, (x, y)) < min(loss(adam, (x, y)), loss(params, (x, y)) / 5)
+
+
+@pytest.mark.parametrize(
+    ("method", "mode", "hidden"),
+    [
+        (ox.gauss_newton, jax.grad, 8),
+        pytest.param(ox.gauss_newton, jax.grad, 30, marks=pytest.mark.thorough),
+        pytest.param(ox.levenberg_marquardt, jax.jacfwd, 8, marks=pytest.mark.thorough),
+        pytest.param(ox.levenberg_marquardt, jax.jacfwd, 2, marks=pytest.mark.thorough),
+    ],
+    ids=["tall", "wide", "LM", "LM by QR"],
+)
+def test_the_derivative_through_a_step_agrees_with_differences(method, mode, hidden, x64):
+    params = random_tree([(1, hidden), (hidden,), (hidden, 1), ()], np.float64)  # One is unused.
+    x, optimizer = np.linspace(-1, 1, 40)[:, None], method()
+    loss = ox.least_squares(lambda w, e: jnp.tanh(e[0] @ w[0] + w[1]) @ w[2] - e[1])
+
+    def loss_after_a_step(stretch):
+        batch = stretch * x, np.sin(3 * x)
+        grad, state = jax.grad(loss)(params, batch), optimizer.init(params)
+        updates, _ = optimizer.update(grad, state, params, value_fn=loss, batch=batch)
+        return loss(optax.apply_updates(params, updates), batch)
+
+    after = jax.jit(loss_after_a_step)
+    expected = (after(1 + 1e-6) - after(1 - 1e-6)) / 2e-6
+    assert jax.jit(mode(loss_after_a_step))(1.0) == pytest.approx(expected, rel=1e-5)

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -39,3 +40,16 @@ def test_all_54_runs_match_the_certified_values(x64):
 @pytest.mark.parametrize("name", ["Misra1a", "Misra1b", "Kirby2", "Nelson", "Roszman1"])
 def test_weights_of_very_different_sizes_in_float32(name):
     assert min(digits(name)) >= nist_problems.SOLVED_DIGITS
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["MGH17", "Bennett5"])
+def test_float32_claims_no_minimum_short_of_the_certified_one(name):
+    problem = nist_problems.load(name)
+    loss = ox.least_squares(problem.residual)
+    result = ox.minimize(loss, problem.starts[0], batch=problem.data, max_steps=10_000)
+    with jax.enable_x64(True):
+        ours, least = (
+            loss(np.float64(w), problem.data) for w in (result.params, problem.certified)
+        )
+    assert result.status is not ox.Status.CONVERGED or float(ours) < 1.002 * float(least)

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn.datasets import load_digits
 
 import optax_ext as ox
 from optax_ext.objectives.objective import as_objective
 from optax_ext.training.choice import choose_optimizer
+from tests.helpers import random_tree
 
 total = optax.tree.sum
 LOSSES = {
@@ -82,3 +84,18 @@ def test_a_second_choice_traces_nothing():
     choose_optimizer(*arguments)
     jax.monitoring.unregister_event_duration_listener(listen)
     assert not events
+
+
+@pytest.mark.thorough
+def test_a_plain_loss_on_mini_batches_learns_digits():
+    x, y = load_digits(return_X_y=True)
+    params = random_tree([(64, 32), (32, 10)], scale=0.1)
+
+    def logits(w, x):
+        return jnp.tanh(x / 16 @ w[0]) @ w[1]
+
+    def loss(w, batch):
+        return optax.softmax_cross_entropy_with_integer_labels(logits(w, batch[0]), batch[1]).mean()
+
+    result = ox.minimize(loss, params, batch=(x[::2], y[::2]), batch_size=32)
+    assert np.mean(logits(result.params, x[1::2]).argmax(axis=1) == y[1::2]) > 0.94

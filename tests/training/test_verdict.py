@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 import optax_ext as ox
 from optax_ext import Status
+from tests.training import curve_fits
 
 YEARS = np.arange(1990.0, 2021)
 NOISE = np.random.default_rng(0).normal(size=200)
@@ -181,7 +184,8 @@ def columns_in_many_units(count, rows=1000):
     return x * units, x @ rng.normal(size=count), rng
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(300, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("count", [100, 300])
 def test_lbfgs_is_honest_about_columns_in_many_units(count):
     x, y, rng = columns_in_many_units(count)
     loss = squares(lambda w, x: x @ w)
@@ -190,6 +194,51 @@ def test_lbfgs_is_honest_about_columns_in_many_units(count):
     assert result.status is not Status.CONVERGED or result.value < 0.011
     best = np.linalg.lstsq(*batch)[0]
     assert judged_at(loss, best, batch=batch).status is Status.CONVERGED
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("kind", "count"), [(plain, 16), (plain, 17), (squares, 201)])
+def test_one_more_column_in_other_units_is_no_cliff(kind, count):
+    x, y, rng = columns_in_many_units(count)
+    batch = x, y + 0.1 * rng.normal(size=len(y))
+    result = ox.minimize(kind(lambda w, x: x @ w), np.zeros(count), batch=batch)
+    assert result.status is Status.CONVERGED
+    assert result.value == pytest.approx(np.linalg.lstsq(*batch)[1][0] / len(y), rel=1e-3)
+
+
+@pytest.mark.thorough
+def test_logistic_regression_on_201_columns_in_other_units():
+    x, y, rng = columns_in_many_units(201, rows=2000)
+    labels = (y / 8 + rng.logistic(size=len(y)) > 0).astype(float)
+    loss = ox.supervised(lambda w, x: x @ w, optax.sigmoid_binary_cross_entropy)
+    result = ox.minimize(loss, np.zeros(201), batch=(x, labels))
+    scaled = x / x.std(axis=0)
+    best = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-8).fit(scaled, labels)
+    assert result.status is Status.CONVERGED
+    assert result.value == pytest.approx(log_loss(labels, best.predict_proba(scaled)), rel=1e-4)
+
+
+def test_redundant_weights_stay_put_on_many_examples():
+    x = np.linspace(0, 1, 50_000)
+    loss = squares(lambda w, x: w[0] * w[1] * jnp.exp(w[2] * x))
+    result = ox.minimize(loss, np.ones(3), batch=(x, 4 * np.exp(-x) + 0.1 * np.sin(999 * x)))
+    assert result.status is Status.CONVERGED
+    assert result.params == pytest.approx([2, 2, -1], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        name if name == "decay" else pytest.param(name, marks=pytest.mark.slow)
+        for name in curve_fits.MODELS
+    ],
+)
+def test_scipy_agrees_with_the_status_of_random_curve_fits(model):
+    fits = [curve_fits.draw(seed, [model], dtypes=[np.float32]) for seed in range(40)]
+    found, broken = curve_fits.tally(fits)
+    assert found >= 25
+    assert len(broken.pop("STALLED at the minimum", [])) <= 1
+    assert not broken
 
 
 def test_the_message_of_one_of_many_runs():
