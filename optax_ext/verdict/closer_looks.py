@@ -19,6 +19,7 @@ from optax_ext.verdict.probes import probe
 from optax_ext.verdict.site import Newton, Site
 
 _FLAT = 6  # A sensitivity below this many epsilons is rounding.
+_MIXTURES = 16
 _SPREADS = (0.3, 1.0, 3.0, 8.0) * 8  # Of the logarithms of the weights at other places.
 
 
@@ -71,57 +72,33 @@ def by_rank(site: Site, so_far: Finding) -> Finding:
 
 def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     """The curvature along each of a set of directions keeps twice the digits of the matrix."""
-    product, weights = site.hessian_product(), site.weights
-    _, vectors, units, is_flat, _ = spectrum(site)
+    (_, eigenvectors, units, is_flat, _), weights = spectrum(site), site.weights
     finite_units = jnp.where(is_flat, 0, units)
-
-    def conjugate(earlier: tuple[jax.Array, jax.Array], index: jax.Array) -> tuple[Any, Any]:
-        basis, images = earlier
-        vector = vectors[:, -1 - index] * ~is_flat
-        vector -= (images @ vector) @ basis
-        vector = divide(vector, norm(vector))
-        image = finite_units * product(finite_units * vector)
-        curvature = dot(vector, image)
-        scale = jnp.where(curvature > (_FLAT * site.epsilon) ** 2, jax.lax.rsqrt(curvature), 0)
-        earlier = basis.at[index].set(scale * vector), images.at[index].set(scale * image)
-        return earlier, (vector, jnp.sqrt(jnp.abs(curvature)), scale)
-
-    zeros = jnp.zeros_like(vectors)
-    _, (vectors, sensitivities, scales) = jax.lax.scan(
-        conjugate, (zeros, zeros), jnp.arange(len(zeros))
+    vectors, sensitivities, scales = _conjugated(
+        site, eigenvectors.T[::-1] * ~is_flat, finite_units
     )
     slopes, size = vectors @ (finite_units * site.gradient), norm(weights / units)
+    step = finite_units * (slopes * scales * scales @ vectors)
+    allowed = site.allowed_gain(Newton(step, norm(slopes * scales), units))
 
-    def newton(scales: jax.Array) -> Newton:
-        return Newton(
-            finite_units * (slopes * scales * scales @ vectors), norm(slopes * scales), units
-        )
-
-    allowed = site.allowed_gain(newton(scales))
-    # Past the size of the weights, their rounding would pass for a change.
     lengths = 1 / jnp.maximum(sensitivities, site.epsilon)
+    # Past the size of the weights, their rounding would pass for a change.
     reaches = jnp.where((scales == 0) & (size > 0), size / lengths, jnp.inf)
-    directions = finite_units * vectors * lengths[:, None]
     # Weights that each rise without curvature may still fall together.
-    mixtures = (is_flat & site.is_free & ~so_far.is_idle) * jax.random.normal(
-        jax.random.key(0), (16, weights.size), weights.dtype
-    )
-    probes = jax.lax.map(
-        lambda x: probe(site, x[0], allowed, x[1]),
-        (
-            jnp.concatenate([directions, mixtures]),
-            jnp.pad(reaches, (0, len(mixtures)), constant_values=jnp.inf),
-        ),
-    )
+    mixtures = jax.random.normal(jax.random.key(0), (_MIXTURES, weights.size), weights.dtype)
+    mixtures *= is_flat & site.is_free & ~so_far.is_idle
+    directions = jnp.concatenate([finite_units * vectors * lengths[:, None], mixtures])
+    reaches = jnp.pad(reaches, (0, _MIXTURES), constant_values=jnp.inf)
+    probes = jax.lax.map(lambda x: probe(site, x[0], allowed, x[1]), (directions, reaches))
+
     is_real = jnp.any(vectors != 0, axis=1)
     is_redundant = is_real & ~probes.follows_model[: weights.size]
-    gain = newton(jnp.where(is_redundant, 0, scales)).gain
-    noise = 8 * site.epsilon * site.root + 4 * divide(
-        jnp.hypot(gain, site.rounding(units)) ** 2, size
-    )
-    is_clear = _are_redundant(
-        site, is_redundant, jnp.where(is_real, sensitivities, 1), slopes, noise
-    )
+    gain = norm(jnp.where(is_redundant, 0, slopes * scales))
+    # Beside the floor of a curved valley, even a level one has a slope.
+    offset = jnp.hypot(gain, site.rounding(units))
+    noise = 8 * site.epsilon * site.root + 4 * divide(offset**2, size)
+    sensitivities = jnp.where(is_real, sensitivities, 1)
+    is_clear = _are_redundant(site, is_redundant, sensitivities, slopes, noise)
     # For residuals, `by_jacobian` had the better test of redundant weights.
     if isinstance(site.question.loss.objective, Structured):
         is_clear &= ~is_redundant.any()
@@ -131,6 +108,24 @@ def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
         (probes.falls.any() | (gain > allowed), Reason.SLOPE),
         (~is_clear, Reason.UNRESOLVED),
     )
+
+
+def _conjugated(site: Site, vectors: jax.Array, units: jax.Array) -> tuple[jax.Array, ...]:
+    """By Gram-Schmidt: unit vectors, their sensitivities, and the inverses of those not flat."""
+    product = site.hessian_product()
+
+    def conjugate(earlier: tuple[jax.Array, jax.Array], index: jax.Array) -> tuple[Any, Any]:
+        basis, images = earlier
+        vector = vectors[index] - (images @ vectors[index]) @ basis
+        vector = divide(vector, norm(vector))
+        image = units * product(units * vector)
+        curvature = dot(vector, image)
+        scale = jnp.where(curvature > (_FLAT * site.epsilon) ** 2, jax.lax.rsqrt(curvature), 0)
+        earlier = basis.at[index].set(scale * vector), images.at[index].set(scale * image)
+        return earlier, (vector, jnp.sqrt(jnp.abs(curvature)), scale)
+
+    zeros = jnp.zeros_like(vectors)
+    return jax.lax.scan(conjugate, (zeros, zeros), jnp.arange(len(vectors)))[1]
 
 
 def by_use(site: Site, so_far: Finding) -> Finding:

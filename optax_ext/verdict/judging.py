@@ -13,9 +13,11 @@ from optax_ext.fusion import fused
 from optax_ext.objectives.objective import Structured
 from optax_ext.sharding import with_automatic_axes
 from optax_ext.vectors import changed_if
-from optax_ext.verdict import closer_looks, first_look
+from optax_ext.verdict import closer_looks, first_look, many_weights
 from optax_ext.verdict.finding import Finding, Reason
-from optax_ext.verdict.site import MAX_EXACT_WEIGHTS, Question, Site
+from optax_ext.verdict.site import Question, Site
+
+_MAX_EXACT_WEIGHTS = 256  # Up to here the whole Hessian is formed.
 
 
 def _program(look: Callable[..., Finding]) -> Callable[..., Finding]:
@@ -29,7 +31,7 @@ def _program(look: Callable[..., Finding]) -> Callable[..., Finding]:
     return verdict
 
 
-_by_hessian, _by_products = _program(first_look.by_hessian), _program(first_look.by_products)
+_by_hessian, _by_products = _program(first_look.by_hessian), _program(many_weights.by_products)
 # Each takes up the findings that it is paired with.
 _OF_RESIDUALS = [
     ([Reason.UNRESOLVED, Reason.UNDERFLOW], _program(closer_looks.by_jacobian)),
@@ -40,7 +42,7 @@ _OF_ALL = [([Reason.IDLE], _program(closer_looks.by_use))]
 
 
 def judge(question: Question) -> Finding:
-    if optax.tree.size(question.params) > MAX_EXACT_WEIGHTS:
+    if optax.tree.size(question.params) > _MAX_EXACT_WEIGHTS:
         finding, looks = _by_products(question), _OF_ALL
     else:
         finding, looks = _by_hessian(question), _OF_FEW_WEIGHTS + _OF_ALL

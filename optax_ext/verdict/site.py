@@ -28,9 +28,6 @@ from optax_ext.vectors import (
     unflatten,
 )
 
-# Up to here the whole Hessian is formed.
-MAX_EXACT_WEIGHTS = 256
-
 
 class Question(NamedTuple):
     loss: BoundLoss
@@ -67,7 +64,6 @@ class Site:
         self.epsilon = resolution((params, value))
         self.tiny = float(jnp.finfo(self.weights.dtype).tiny)
         self.root = jnp.sqrt(jnp.abs(self.value))
-        self.has_underflowed = jnp.abs(self.value) < self.tiny / self.epsilon
         # A minimum in the origin is never near, relative to the weights. The start gives a scale.
         reach = jnp.maximum(question.tolerance**2, self.epsilon) * question.start_length
         self.is_at_origin = largest(self.weights) <= reach
@@ -95,6 +91,14 @@ class Site:
     def rounding(self, units: jax.Array) -> jax.Array:
         """What the rounding of the weights does to the residuals."""
         return norm(spacing(self.question.params) / units)
+
+    def is_lost_in_underflow(self, units: jax.Array) -> jax.Array:
+        """For each weight, whether neither the loss nor its slope would show a small error."""
+        slope = self.epsilon * jnp.abs(self.weights) / units / units
+        is_seen = (slope > self.tiny) | (self.weights == 0) | self.is_at_origin
+        # Where the other weights have an effect of ordinary size, a flat one is just unused.
+        is_seen = jnp.where(jnp.isinf(units), self.rounding(units) > self.tiny**0.4, is_seen)
+        return self.is_free & ~is_seen & (jnp.abs(self.value) < self.tiny / self.epsilon)
 
     def least_gain(self, rounding: jax.Array) -> jax.Array:
         """A gain below this is lost in the rounding of the loss, or within the tolerance."""

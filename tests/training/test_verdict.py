@@ -218,6 +218,16 @@ def test_logistic_regression_on_201_columns_in_other_units():
     assert result.value == pytest.approx(log_loss(labels, best.predict_proba(scaled)), rel=1e-4)
 
 
+@pytest.mark.thorough
+def test_a_parabola_over_years_among_many_other_columns():
+    rng = np.random.default_rng(0)
+    years, others = rng.choice(YEARS, 1000), rng.normal(size=(1000, 300))
+    x = np.c_[np.vander(years, 3), others]
+    y = 0.05 * (years - 1990) ** 2 + others.sum(axis=1)
+    result = ox.minimize(squares(lambda w, x: x @ w), np.zeros(303), batch=(x, y))
+    assert result.status is not Status.CONVERGED or result.value < 0.01
+
+
 def test_redundant_weights_stay_put_on_many_examples():
     x = np.linspace(0, 1, 50_000)
     loss = squares(lambda w, x: w[0] * w[1] * jnp.exp(w[2] * x))
