@@ -33,6 +33,7 @@ def pytest_configure(config):
             "--xla_backend_optimization_level=0",
             "--xla_llvm_disable_expensive_passes=true",
             "--xla_cpu_parallel_codegen_split_count=1",
+            "--xla_cpu_opt_preset=FAST_COMPILE",
         ]
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 

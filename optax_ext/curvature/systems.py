@@ -15,7 +15,7 @@ from optax_ext.checks import check_choice, checked_count, checked_max_size
 from optax_ext.curvature.jacobian import Block, Linearization, columns, multiply
 from optax_ext.curvature.kronecker import kronecker_estimate
 from optax_ext.curvature.krylov import truncated_cg
-from optax_ext.curvature.orthogonal import column_lengths, with_diagonal
+from optax_ext.curvature.orthogonal import with_diagonal
 from optax_ext.curvature.tall import column_order, normal_matrix
 from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
 from optax_ext.vectors import divide, dot, norm, plus_diagonal, random_signs, unflatten
@@ -102,9 +102,8 @@ def orthogonal_system(
     linear: Linearization, triangle: jax.Array, l2: jax.Array | float, scaling: str
 ) -> System:
     """From the triangle of `J = QR`."""
-    lengths, epsilon = column_lengths(triangle), jnp.finfo(linear.dtype).eps
-    diagonal = lengths**2
-    metric = _damping_metric(diagonal + l2, scaling)
+    diagonal, epsilon = jnp.sum(triangle**2, axis=0), jnp.finfo(linear.dtype).eps
+    lengths, metric = jnp.sqrt(diagonal), _damping_metric(diagonal + l2, scaling)
     # Redundant weights would drift with the rounding of the gradient, unless they stay damped.
     is_redundant = jnp.abs(jnp.diagonal(triangle)) < _PARALLEL * epsilon * lengths
     least = l2 + jnp.where(is_redundant, epsilon * diagonal, 0)

@@ -12,6 +12,8 @@ from optax_ext.verdict.finding import Finding, Reason
 from optax_ext.verdict.probes import Probe, probe
 from optax_ext.verdict.site import Newton, Site
 
+_RESOLVED = 0.6  # The power of epsilon above which an eigenvalue is clearly no rounding.
+
 
 class Spectrum(NamedTuple):
     """Of the Hessian in the weights' own units. A weight without any curvature is given one."""
@@ -33,6 +35,20 @@ def spectrum(site: Site) -> Spectrum:
     return Spectrum(values, vectors, jnp.where(is_flat, jnp.inf, units), is_flat, is_crossed)
 
 
+def at_a_glance(site: Site) -> Finding:
+    """Confirms only the plainest minimum of those that `by_hessian` does, in half the kernels."""
+    values, vectors, units, is_flat, _ = spectrum(site)
+    inverse_roots = jax.lax.rsqrt(values)
+    gain = norm((units * site.gradient) @ vectors * inverse_roots)
+    least = site.least_gain(site.rounding(units))
+    steps = 8 * least * jnp.vstack([jnp.diag(units), units * vectors[:, 0] * inverse_roots[0]])
+    rises = jax.lax.map(site.value_at, site.weights + jnp.vstack([steps, -steps])) - site.value
+    modelled = 32 * least**2
+    is_plain = (values[0] > site.epsilon**_RESOLVED) & (gain <= least) & (least**2 > site.tiny)
+    is_plain &= jnp.all((rises > modelled / 4) & (rises < 4 * modelled))
+    return Finding.first_of(jnp.zeros_like(is_flat), (~is_plain, Reason.NONE))
+
+
 def by_hessian(site: Site) -> Finding:
     values, vectors, units, is_flat, is_crossed = spectrum(site)
     finite_units = jnp.where(is_flat, 0, units)
@@ -46,7 +62,7 @@ def by_hessian(site: Site) -> Finding:
     probes = jax.lax.map(lambda direction: probe(site, direction, allowed), directions)
     axial, softest = Probe(*(x[:-1] for x in probes)), Probe(*(x[-1] for x in probes))
 
-    resolved = site.epsilon**0.6
+    resolved = site.epsilon**_RESOLVED
     # In a curved valley, a small offset from the floor passes for curvature along it.
     is_definite = (values[0] > resolved) & (softest.follows_model | (values[0] > 0.01))
     # A weight whose slope would underflow is in its place only if the loss rises close by.

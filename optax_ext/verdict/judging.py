@@ -12,7 +12,7 @@ from optax_ext.compiling import compiled
 from optax_ext.fusion import fused
 from optax_ext.objectives.objective import Structured
 from optax_ext.sharding import with_automatic_axes
-from optax_ext.vectors import changed_if
+from optax_ext.vectors import changed_if, is_network
 from optax_ext.verdict import closer_looks, first_look, many_weights
 from optax_ext.verdict.finding import Finding, Reason
 from optax_ext.verdict.site import Question, Site
@@ -31,6 +31,7 @@ def _program(look: Callable[..., Finding]) -> Callable[..., Finding]:
     return verdict
 
 
+_at_a_glance = _program(first_look.at_a_glance)
 _by_hessian, _by_products = _program(first_look.by_hessian), _program(many_weights.by_products)
 # Each takes up the findings that it is paired with.
 _OF_RESIDUALS = [
@@ -45,7 +46,7 @@ def judge(question: Question) -> Finding:
     if optax.tree.size(question.params) > _MAX_EXACT_WEIGHTS:
         finding, looks = _by_products(question), _OF_ALL
     else:
-        finding, looks = _by_hessian(question), _OF_FEW_WEIGHTS + _OF_ALL
+        finding, looks = _of_few_weights(question), _OF_FEW_WEIGHTS + _OF_ALL
         if isinstance(question.loss.objective, Structured):
             looks = _OF_RESIDUALS + looks
     for reasons, look in looks:
@@ -55,3 +56,12 @@ def judge(question: Question) -> Finding:
         elif int(finding.reason) in reasons:
             finding = look(question, finding)
     return finding
+
+
+def _of_few_weights(question: Question) -> Finding:
+    # A glance would be wasted on a network, and where all looks are compiled anyway.
+    if not is_traced(question) and not is_network(question.params):
+        finding = _at_a_glance(question)
+        if int(finding.reason) == Reason.MINIMUM:
+            return finding
+    return _by_hessian(question)

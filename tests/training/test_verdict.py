@@ -213,7 +213,7 @@ def test_logistic_regression_on_201_columns_in_other_units():
     loss = ox.supervised(lambda w, x: x @ w, optax.sigmoid_binary_cross_entropy)
     result = ox.minimize(loss, np.zeros(201), batch=(x, labels))
     scaled = x / x.std(axis=0)
-    best = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-8).fit(scaled, labels)
+    best = LogisticRegression(alpha=0, fit_intercept=False, tol=1e-8).fit(scaled, labels)
     assert result.status is Status.CONVERGED
     assert result.value == pytest.approx(log_loss(labels, best.predict_proba(scaled)), rel=1e-4)
 
