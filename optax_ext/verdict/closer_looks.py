@@ -42,9 +42,16 @@ def by_jacobian(site: Site, so_far: Finding) -> Finding:
     newton = Newton(step, norm(slopes * inverse), units)
 
     is_level = newton.gain <= site.allowed_gain(newton)
-    is_level &= _are_redundant(
-        site, is_redundant, sensitivities, slopes, 8 * site.epsilon * site.root
-    )
+    # Only the redundant weights need the gap, so that the others may be ill-conditioned.
+    is_involved = _involved(is_redundant, directions)
+    involved = jnp.linalg.svd(_balanced(triangle, is_flat | ~is_involved), compute_uv=False)
+    is_level &= _has_gap(site, is_redundant, involved)
+    is_level &= norm(is_redundant * slopes) <= 8 * site.epsilon * site.root
+    # A straight valley may have weights that cancel, as `by_rank` goes on to test it.
+    flat = divide(is_redundant @ directions, norm(is_redundant @ directions)) * finite_units
+    ahead = site.params_at(weights + norm(is_involved * weights / units) / 2 * flat)
+    is_straight = norm(linear.push(flat, ahead)) <= 16 * _FLAT * site.epsilon
+    is_level &= is_straight | ~_cancel(triangle * finite_units, is_involved * weights / units)
     # A sum of squares cannot fall below zero. Weights that cancel must not excuse a large one.
     size = jnp.minimum(norm(weights / units), 8 * norm(triangle @ weights))
     is_exact = site.is_squares & (site.root <= 2 * site.epsilon * size)
@@ -64,7 +71,7 @@ def by_rank(site: Site, so_far: Finding) -> Finding:
         triangle = _curvature_root(site, linear, site.params_at(weights))
         balanced = _balanced(triangle, so_far.is_idle | ~site.is_free)
         values = jnp.linalg.svd(jnp.where(all_finite(balanced), balanced, 0), compute_uv=False)
-        return jnp.sum(values > site.epsilon**0.5)
+        return jnp.sum(values > 16 * _FLAT * site.epsilon)
 
     ranks = jax.lax.map(rank, jnp.concatenate([site.weights[None], _elsewhere(site, 0)]))
     return Finding.first_of(so_far.is_idle, (ranks.max() > ranks[0], Reason.PLATEAU))
@@ -72,7 +79,7 @@ def by_rank(site: Site, so_far: Finding) -> Finding:
 
 def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     """The curvature along each of a set of directions keeps twice the digits of the matrix."""
-    (_, eigenvectors, units, is_flat, _), weights = spectrum(site), site.weights
+    (values, eigenvectors, units, is_flat, _), weights = spectrum(site), site.weights
     finite_units = jnp.where(is_flat, 0, units)
     vectors, sensitivities, scales = _conjugated(
         site, eigenvectors.T[::-1] * ~is_flat, finite_units
@@ -83,7 +90,7 @@ def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
 
     lengths = 1 / jnp.maximum(sensitivities, site.epsilon)
     # Past the size of the weights, their rounding would pass for a change.
-    reaches = jnp.where((scales == 0) & (size > 0), size / lengths, jnp.inf)
+    reaches = jnp.where((scales == 0) & (size > 0), size / 2 / lengths, jnp.inf)
     # Weights that each rise without curvature may still fall together.
     mixtures = jax.random.normal(jax.random.key(0), (_MIXTURES, weights.size), weights.dtype)
     mixtures *= is_flat & site.is_free & ~so_far.is_idle
@@ -97,8 +104,10 @@ def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     # Beside the floor of a curved valley, even a level one has a slope.
     offset = jnp.hypot(gain, site.rounding(units))
     noise = 8 * site.epsilon * site.root + 4 * divide(offset**2, size)
-    sensitivities = jnp.where(is_real, sensitivities, 1)
-    is_clear = _are_redundant(site, is_redundant, sensitivities, slopes, noise)
+    is_clear = _has_gap(site, is_redundant, jnp.where(is_real, sensitivities, 1))
+    is_clear &= norm(is_redundant * slopes) <= noise
+    root = jnp.sqrt(jnp.abs(values))[:, None] * eigenvectors.T
+    is_clear &= ~_cancel(root, _involved(is_redundant, vectors) * weights / units)
     # For residuals, `by_jacobian` had the better test of redundant weights.
     if isinstance(site.question.loss.objective, Structured):
         is_clear &= ~is_redundant.any()
@@ -151,15 +160,25 @@ def _balanced(triangle: jax.Array, is_left_out: jax.Array) -> jax.Array:
     return jnp.concatenate([columns, jnp.diag(is_left_out.astype(triangle.dtype))])
 
 
-def _are_redundant(
-    site: Site, is_flat: jax.Array, sensitivities: jax.Array, slopes: jax.Array, noise: jax.Array
-) -> jax.Array:
-    """Whether the flat directions have no slope, and a wide gap parts them from the others.
+def _involved(is_flat: jax.Array, directions: jax.Array) -> jax.Array:
+    """The weights that move along a flat direction."""
+    return jnp.any(is_flat[:, None] & (jnp.abs(directions) > 0.02), axis=0)
+
+
+def _cancel(curvature_root: jax.Array, weights: jax.Array) -> jax.Array:
+    """Whether their joint effect is far below their single ones.
+
+    A valley of such weights leads to infinity, and may fall too gently to be seen.
+    """
+    return 16 * norm(curvature_root @ weights) < norm(weights)
+
+
+def _has_gap(site: Site, is_flat: jax.Array, sensitivities: jax.Array) -> jax.Array:
+    """Whether a wide gap parts the flat directions from the others, if there are any.
 
     Without one they are only the end of a falling series, as for a polynomial of high degree.
     """
-    has_gap = jnp.all(is_flat | (sensitivities > 4 * site.epsilon**0.5))
-    return ~is_flat.any() | (has_gap & (norm(jnp.where(is_flat, slopes, 0)) <= noise))
+    return ~is_flat.any() | jnp.all(is_flat | (sensitivities > 4 * site.epsilon**0.5))
 
 
 def _elsewhere(site: Site, seed: int) -> jax.Array:

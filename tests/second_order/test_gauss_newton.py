@@ -109,5 +109,5 @@ def test_the_derivative_through_a_step_agrees_with_differences(method, mode, hid
         return loss(optax.apply_updates(params, updates), batch)
 
     after = jax.jit(loss_after_a_step)
-    expected = (after(1 + 1e-4) - after(1 - 1e-4)) / 2e-4
+    expected = (after(1 + 1e-5) - after(1 - 1e-5)) / 2e-5
     assert jax.jit(mode(loss_after_a_step))(1.0) == pytest.approx(float(expected), rel=1e-5)

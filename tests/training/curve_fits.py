@@ -123,7 +123,8 @@ def opinion(fit, weights):
     if not np.isfinite(loss):
         return Opinion(True, False)
     lower, least = (np.mean(end.fun**2) for end in (solved(weights), best))
-    ours, its = rounding(weights), rounding(best.x)
+    # Not at SciPy's weights: where the data have no minimum, those run off and cancel.
+    ours, its = rounding(weights), rounding(fit.truth)
     return Opinion(
         can_fall=loss - lower > 1e-3 * loss + ours * (loss**0.5 + 16 * ours),
         is_at_minimum=abs(loss - least)

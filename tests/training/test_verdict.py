@@ -47,6 +47,7 @@ PLACES = {
     "origin": (lambda w: jnp.sum(w**2), [0, 0], True),
     "unused": (lambda w: 1 + (w[0] - 2) ** 2, [2, 5], True),
     "redundant sum": (lambda w: 1 + (w.sum() - 2) ** 2, [0.5, 1.5], True),
+    "redundant difference": (lambda w: 1 + (w[0] - w[1] - 2) ** 2, [3, 1], True),
     "redundant product": (lambda w: 1 + (jnp.prod(w) - 2) ** 2, [0.5, 4], True),
 }
 
@@ -228,6 +229,15 @@ def test_a_parabola_over_years_among_many_other_columns():
     assert result.status is not Status.CONVERGED or result.value < 0.01
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("slope", [lambda w: w[0] / w[1], lambda w: w[0] - w[1]])
+def test_redundant_weights_may_cancel(slope):
+    x = np.linspace(0, 1, 200)
+    loss = squares(lambda w, x: slope(w) * x + w[2])
+    result = ox.minimize(loss, np.array([101.0, 100, 0]), batch=(x, 2 * x + 1 + 0.01 * NOISE))
+    assert result.status is Status.CONVERGED
+
+
 def test_redundant_weights_stay_put_on_many_examples():
     x = np.linspace(0, 1, 50_000)
     loss = squares(lambda w, x: w[0] * w[1] * jnp.exp(w[2] * x))
@@ -249,6 +259,12 @@ def test_scipy_agrees_with_the_status_of_random_curve_fits(model):
     assert found >= 25
     assert len(broken.pop("STALLED at the minimum", [])) <= 1
     assert not broken
+
+
+@pytest.mark.thorough
+def test_a_valley_that_falls_too_gently_for_float32_is_no_minimum():
+    fits = [curve_fits.draw(seed) for seed in (1888, 1926, 2608)]
+    assert "falsely CONVERGED" not in curve_fits.tally(fits)[1]
 
 
 def test_the_message_of_one_of_many_runs():
