@@ -178,7 +178,7 @@ def _has_gap(site: Site, is_flat: jax.Array, sensitivities: jax.Array) -> jax.Ar
 
     Without one they are only the end of a falling series, as for a polynomial of high degree.
     """
-    return ~is_flat.any() | jnp.all(is_flat | (sensitivities > 4 * site.epsilon**0.5))
+    return ~is_flat.any() | jnp.all(is_flat | (sensitivities > 8 * site.epsilon**0.5))
 
 
 def _elsewhere(site: Site, seed: int) -> jax.Array:
