@@ -13,7 +13,6 @@ from optax_ext.batch_statistics import map_statistics
 from optax_ext.checks import PyTree, checked_weights, real_arrays
 from optax_ext.compiling import as_pytree, compiled
 from optax_ext.curvature.derivatives import value_and_grad
-from optax_ext.fusion import fused
 from optax_ext.objectives.calling import taken_keywords
 from optax_ext.objectives.objective import BoundLoss, Structured, bind
 from optax_ext.sharding import beside, check_same_data_everywhere, with_automatic_axes
@@ -215,7 +214,6 @@ def _start(link: Link, params: PyTree) -> Any:
 
 @compiled
 @with_automatic_axes
-@fused
 def _apply(link: Link, inputs: Inputs, state: Any) -> tuple[PyTree, Any]:
     return link.apply(inputs, state)
 

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from optax_ext.checks import PyTree
-from optax_ext.fusion import ANY_ORDER, kernel, stored
+from optax_ext.kernels import kernel, stored
 from optax_ext.sharding import is_on_mesh
 
 # XLA's CPU compiler splits a longer concatenation over threads, which makes it ten times slower.
@@ -93,7 +93,7 @@ def _with_shared_kernels(
 
 
 def _at_hidden_starts(
-    at: Callable[..., Any], lengths: Sequence[int], body: Any, *arrays: jax.Array
+    at: Callable[..., Any], lengths: Sequence[int], *arrays: jax.Array
 ) -> list[jax.Array]:
     return at(stored(_starts(lengths)), lengths, *arrays)
 
@@ -138,8 +138,7 @@ _with_slope.defjvp(lambda x, tangents: (_with_slope(*x), x[1] * tangents[0]))
 
 def dot(first: jax.Array, second: jax.Array) -> jax.Array:
     # Not `@`: XLA fuses this form with its neighbours, and it is exact on every device.
-    with jax.named_scope(ANY_ORDER):
-        return jax.lax.reduce_sum(terms := first * second, range(terms.ndim))
+    return jax.lax.reduce_sum(terms := first * second, range(terms.ndim))
 
 
 def norm(vector: jax.Array) -> jax.Array:

@@ -14,8 +14,8 @@ import optax
 from optax_ext.checks import PyTree
 from optax_ext.curvature.derivatives import attempted, jvp
 from optax_ext.curvature.outer_products import Outer, with_outer_products
-from optax_ext.fusion import stored
 from optax_ext.jaxprs import has_forward_mode, has_opaque_rules, has_reverse_mode, largest_array
+from optax_ext.kernels import stored
 from optax_ext.objectives.examples import Add, Term, map_in_chunks, sum_over_chunks
 from optax_ext.objectives.objective import BoundLoss
 from optax_ext.sharding import replicated, spread

@@ -33,7 +33,7 @@ def truncated_cg(
     radius: jax.Array | None = None,
     precondition: Callable[[jax.Array], jax.Array] = lambda residual: residual,
     min_products: jax.Array | int | None = None,
-    max_decrease: jax.Array | None = None,
+    max_decrease: jax.Array | float | None = None,
 ) -> Iterate:
     """Solves `A x = rhs` until the residual is `tolerance` times as long as `rhs`.
 

@@ -16,7 +16,7 @@ import numpy as np
 from optax_ext.checks import PyTree
 from optax_ext.curvature.jacobian import Mode, columns, sum_over_rows
 from optax_ext.curvature.outer_products import Outer
-from optax_ext.fusion import stored
+from optax_ext.kernels import stored
 from optax_ext.objectives.examples import Term
 from optax_ext.vectors import join
 

@@ -15,8 +15,8 @@ from optax_ext.second_order.lbfgs import scale_by_lbfgs, scale_by_one_step_secan
 from optax_ext.second_order.line_search_method import with_search
 from optax_ext.second_order.newton import scale_by_newton, scale_by_newton_cg
 
-Search = optax.GradientTransformation | None
-Method = optax.GradientTransformationExtraArgs
+type Search = optax.GradientTransformation | None
+type Method = optax.GradientTransformationExtraArgs
 
 _WOLFE = scale_by_wolfe_linesearch()
 _WOLFE_UP_TO_ONE = scale_by_wolfe_linesearch(max_first_step=1.0)

@@ -12,7 +12,6 @@ import optax
 
 from optax_ext.checks import PyTree
 from optax_ext.compiling import compiled
-from optax_ext.fusion import fused
 from optax_ext.link import declaration
 from optax_ext.sharding import with_automatic_axes
 from optax_ext.training.log import Log, is_kept
@@ -109,7 +108,6 @@ def _zeros_for(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
 
 
 @with_automatic_axes
-@fused
 def advance(problem: Problem, run: Run, until: Any) -> Run:
     """Goes on until a rule holds, or to step `until`."""
     small_parts = run._replace(state=None, draw=None)

@@ -9,7 +9,6 @@ import optax
 
 from optax_ext.checks import is_traced
 from optax_ext.compiling import compiled
-from optax_ext.fusion import fused
 from optax_ext.objectives.objective import Structured
 from optax_ext.sharding import with_automatic_axes
 from optax_ext.vectors import changed_if, is_network
@@ -23,7 +22,6 @@ _MAX_EXACT_WEIGHTS = 256  # Up to here the whole Hessian is formed.
 def _program(look: Callable[..., Finding]) -> Callable[..., Finding]:
     @compiled
     @with_automatic_axes
-    @fused
     @jax.default_matmul_precision("highest")
     def verdict(question: Question, *so_far: Finding) -> Finding:
         return look(Site(question), *so_far)

@@ -37,7 +37,7 @@ from tests.helpers import flat, random_tree, relative_error, train, training_ste
 def test_every_public_optimizer_has_a_line():
     def is_factory(value):
         returns = inspect.isfunction(value) and inspect.signature(value).return_annotation
-        return "GradientTransformation" in str(returns)
+        return "GradientTransformation" in str(getattr(returns, "__value__", returns))
 
     # The `scale_by_*` links are the parts of these.
     names = [name for name in ox.__all__ if not name.startswith("scale_by_")]
