@@ -55,6 +55,7 @@ from optax_ext.second_order.methods import (
     ssbroyden,
 )
 from optax_ext.second_order.newton import scale_by_newton, scale_by_newton_cg
+from optax_ext.training.adaptive import adaptive_points
 from optax_ext.training.compare import Comparison, compare
 from optax_ext.training.minimize import minimize
 from optax_ext.training.result import History, Interrupted, Result, Status
@@ -76,6 +77,7 @@ __all__ = [
     "adagrad",
     "adam",
     "adamax",
+    "adaptive_points",
     "bayesian_levenberg_marquardt",
     "bfgs",
     "bold_driver",

@@ -85,7 +85,9 @@ class _Freeze(Method):
 
     def evaluation(self, state: FreezeState, params: PyTree) -> tuple[jax.Array, PyTree] | None:
         known = self.inner.evaluation(state.inner_state, _free_part(self._mask(params), params))
-        return known and (known[0], _filled(known[1], optax.tree.zeros_like(params)))
+        if known is None or known[1] is None:
+            return known
+        return (known[0], _filled(known[1], optax.tree.zeros_like(params)))
 
     def _mask(self, params: PyTree) -> PyTree:
         """A boolean for each leaf."""

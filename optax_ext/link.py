@@ -51,7 +51,10 @@ class Method:
         raise NotImplementedError
 
     def evaluation(self, state: Any, params: PyTree) -> tuple[jax.Array, PyTree] | None:
-        """The loss and its gradient at the weights that the last step led to, if it has them."""
+        """The loss and its gradient at the weights that the last step led to, if it has them.
+
+        A method that knows only the loss gives None for the gradient.
+        """
         return None
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:

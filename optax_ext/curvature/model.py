@@ -45,6 +45,7 @@ class Model:
         self.l2 = None if l2 is None else jnp.asarray(l2, linear.dtype)
         self.magnification: jax.Array | float = 1.0
         most_weights = min(_MAX_QR_WEIGHTS, solver.max_size, linear.residuals.size)
+        is_exacting &= solver.sketch is None
         if is_exacting and linear.weights.size <= most_weights and not is_network(params):
             triangle = triangle_of(linear, params)
             if l2 is None and not isinstance(loss.objective, Supervised):
@@ -71,7 +72,8 @@ class Model:
         typical = length / linear.residuals.size**0.5
         # The rounding error of the residuals is about what rounding the weights does to them. To
         # that comes the error of the sums in `Jᵀr`, which would pass for a gradient at a minimum.
-        self._residual_error = jnp.hypot(self.system.typical_change(ulps), self._epsilon * length)
+        sums_error = 2 * self._epsilon * length
+        self._residual_error = jnp.hypot(self.system.typical_change(ulps), sums_error)
         self._loss_error = (
             self._residual_error * (2 * typical + self._residual_error) + self._epsilon * length**2
         )

@@ -1,8 +1,8 @@
-"""Four ways to solve `(JᵀJ + l2 I + damping D) x = b`, and the choice among them."""
+"""Ways to solve `(JᵀJ + l2 I + damping D) x = b`, and the choice among them."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -16,9 +16,11 @@ from optax_ext.curvature.jacobian import Block, Linearization, columns, multiply
 from optax_ext.curvature.kronecker import kronecker_estimate
 from optax_ext.curvature.krylov import truncated_cg
 from optax_ext.curvature.orthogonal import with_diagonal
+from optax_ext.curvature.sketch import sketched
 from optax_ext.curvature.tall import column_order, normal_matrix
 from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
-from optax_ext.vectors import divide, dot, norm, plus_diagonal, random_signs, unflatten
+from optax_ext.objectives.examples import Term
+from optax_ext.vectors import checksum, divide, dot, norm, plus_diagonal, random_signs, unflatten
 
 type Scaling = Literal["identity", "marquardt"]
 type Jacobian = Literal["auto", "forward", "reverse"]
@@ -70,6 +72,7 @@ class Solver:
     scaling: str = jax.tree.static()
     jacobian: str = jax.tree.static()
     max_size: int = jax.tree.static()
+    sketch: int | None = jax.tree.static(default=None)  # Its rows.
 
     def system(self, linear: Linearization, l2: jax.Array | None) -> System:
         """On the smaller side if that fits a matrix, and else without one."""
@@ -77,8 +80,10 @@ class Solver:
         penalty = 0.0 if l2 is None else l2
         # Marquardt's `D` is no outer product, so the factored `JJᵀ` has no room for it.
         if residuals >= weights or self.scaling == "marquardt":
+            if weights <= self.max_size and self.sketch is not None:
+                return _sketched_system(linear, penalty, self.scaling, self.sketch)
             if weights <= self.max_size:
-                return _tall_system(linear, penalty, self.scaling)
+                return _tall_system(linear, penalty, self.scaling, linear.terms)
         elif residuals <= self.max_size:
             blocks = linear.blocks_at(linear.params)
             if _count_plain_entries(blocks) <= 4 * self.max_size**2:
@@ -91,11 +96,13 @@ def checked_solver(
     jacobian: Jacobian = "auto",
     max_size: int | None = None,
     cg_steps: int = CG_STEPS,
+    sketch: int | None = None,
 ) -> Solver:
     check_choice("scaling", scaling, ("identity", "marquardt"))
     check_choice("jacobian", jacobian, ("auto", "forward", "reverse"))
     steps = checked_count("cg_steps", cg_steps)
-    return Solver(steps, scaling, jacobian, checked_max_size(max_size))
+    rows = None if sketch is None else checked_count("sketch", sketch)
+    return Solver(steps, scaling, jacobian, checked_max_size(max_size), rows)
 
 
 def orthogonal_system(
@@ -123,8 +130,38 @@ def orthogonal_system(
     )
 
 
-def _tall_system(linear: Linearization, l2: jax.Array | float, scaling: str) -> System:
-    pairs = zip(linear.terms, linear.modes, strict=True)
+def _sketched_system(
+    linear: Linearization, l2: jax.Array | float, scaling: str, rows: int
+) -> System:
+    """The sketch gives the direction of each solution, and one exact product its length."""
+    keys = jax.random.split(jax.random.key(checksum(linear.weights)), len(linear.terms))
+    terms = [
+        sketched(term, width, rows, key) if term.count > rows and mode == "reverse" else term
+        for term, width, mode, key in zip(
+            linear.terms, linear.widths, linear.modes, keys, strict=True
+        )
+    ]
+    system = _tall_system(linear, l2, scaling, terms)
+
+    def factorise(damping: jax.Array) -> Solve:
+        solve_roughly, shift = system.factorise(damping), l2 + damping * system.metric
+
+        def solve(rhs: RightHandSide) -> jax.Array:
+            whole = rhs.whole(linear)
+            direction = solve_roughly(rhs._replace(total=whole))
+            image = linear.push(direction)
+            curvature = dot(image, image) + dot(direction, shift * direction)
+            return direction * divide(dot(whole, direction), curvature)
+
+        return solve
+
+    return system._replace(factorise=factorise)
+
+
+def _tall_system(
+    linear: Linearization, l2: jax.Array | float, scaling: str, terms: Sequence[Term]
+) -> System:
+    pairs = zip(terms, linear.modes, strict=True)
     matrix = functools.reduce(jnp.add, [normal_matrix(*pair, linear.params) for pair in pairs])
     order: Any = column_order(linear.params)
     back: Any = np.argsort(order)

@@ -73,7 +73,7 @@ class Search(Link):
         return state._replace(evaluations=state.evaluations + 1)
 
     def evaluation(self, state: Any, params: PyTree) -> tuple[jax.Array, PyTree] | None:
-        return None if state.grad is None else (state.value, state.grad)
+        return state.value, state.grad
 
 
 class Trial(NamedTuple):

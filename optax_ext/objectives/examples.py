@@ -103,7 +103,9 @@ def map_examples(function: Callable[[PyTree], PyTree], examples: PyTree, count: 
     """The results for each example, stacked."""
     devices = count_devices(examples)
     if count > _EXAMPLES_AT_ONCE * devices:
-        return map_in_chunks(jax.checkpoint(function), examples, count, _EXAMPLES_AT_ONCE)
+        share = math.ceil(count / devices)
+        even_length = share // math.ceil(share / _EXAMPLES_AT_ONCE)
+        return map_in_chunks(jax.checkpoint(function), examples, count, even_length)
     if devices == 1:
         return _map_narrow(function, examples, count)
     return spread(jax.vmap(function)(spread(examples)))

@@ -44,6 +44,14 @@ class LeastSquares(Structured):
         loss = self.bound(params, batch, context)
         return _mean_squares(loss.objective, params, loss.batch, loss.context)
 
+    def residuals(
+        self, params: PyTree, batch: PyTree = None, context: PyTree = None
+    ) -> dict[str, jax.Array]:
+        """For each term, a matrix with one row of residuals per example, before its weight."""
+        params = without_tables(params, "params")
+        loss = self.bound(params, batch, context)
+        return _residuals(loss.objective, params, loss.batch, loss.context)
+
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "LeastSquares":
         parts = [self._parts(batch) for batch in batches]
         if not callable(self.weights):
@@ -159,6 +167,14 @@ def _mean_squares(
     loss: LeastSquares, params: PyTree, batch: PyTree, context: PyTree
 ) -> dict[str, jax.Array]:
     return {key: term.mean_square(params) for key, term in loss.bind(batch, context).items()}
+
+
+@compiled
+@with_automatic_axes
+def _residuals(
+    loss: LeastSquares, params: PyTree, batch: PyTree, context: PyTree
+) -> dict[str, jax.Array]:
+    return {key: term.residuals(params) for key, term in loss.bind(batch, context).items()}
 
 
 def _with_context(function: ResidualFn, context: PyTree) -> ResidualFn:

@@ -121,6 +121,8 @@ def _estimates(
     size = jnp.where(is_known, jnp.clip(size, 0, residuals.size), old.effective_weights)
     variance = dot(residuals, residuals) * (residuals.size / jnp.maximum(residuals.size - size, 1))
     wanted = _CAUTION * divide(size * variance / residuals.size, dot(weights, weights))
+    # Weights that the penalty has pressed to zero ask for no less of it.
+    wanted = jnp.where((size > 0) & (dot(weights, weights) > 0), wanted, l2)
     # Weights at rest are trained, and a small rise might not move them before the run ends.
     most = jnp.where(step.any(), _MAX_GROWTH * l2, jnp.inf)
     wanted = jnp.where(is_known, jnp.minimum(wanted, most), _MAX_GROWTH * l2)

@@ -53,6 +53,7 @@ def levenberg_marquardt(
     jacobian: Jacobian = "auto",
     max_size: int | None = None,
     cg_steps: int = CG_STEPS,
+    sketch: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Levenberg-Marquardt: `Δ = −(JᵀJ + μ I)⁻¹ Jᵀr` for residuals `r` with Jacobian `J`.
 
@@ -77,6 +78,9 @@ def levenberg_marquardt(
         max_size: The side of the largest matrix to factorise; 16,384 by default. Past it, the
             system is solved by preconditioned conjugate gradients.
         cg_steps: How many of their iterations come before a solve may end for slow progress.
+        sketch: Estimates `JᵀJ` from this many random sums of each term's residuals, so that it
+            costs the same for any number of examples. Take 1.25 times the number of weights. The
+            gradient and the descent test stay exact.
 
     Example:
         >>> import jax.numpy as jnp, optax_ext as ox
@@ -96,7 +100,7 @@ def levenberg_marquardt(
         corrections = checked_count("corrections", corrections, least=0)
         if not geodesic:
             raise ValueError("`corrections` refine a geodesic step. Leave `geodesic=False` out.")
-    solver = checked_solver(scaling, jacobian, max_size, cg_steps)
+    solver = checked_solver(scaling, jacobian, max_size, cg_steps, sketch)
     return LevenbergMarquardt(solver, initial_damping, corrections, geodesic).transformation()
 
 

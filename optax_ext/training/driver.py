@@ -88,7 +88,8 @@ class Driver:
         if self.callback is None:
             return False
         # The next stretch overwrites the run's own arrays.
-        result = self._result(jax.tree.map(_copy, self.run._replace(draw=None)), Status.STOPPED)
+        run = jax.tree.map(_copy, loop.lasting_part(self.problem, self.run))
+        result = self._result(run, Status.STOPPED)
         answer = self.callback(result)
         return getattr(answer, "dtype", type(answer)) == np.dtype(bool) and bool(answer)
 

@@ -61,7 +61,7 @@ def start(problem: Problem, params: PyTree, state: PyTree) -> Run:
     first_round = draw = grad = None
     if sampler is not None:
         first_round = jnp.int32(0) if state is None else unused_round(params, state)
-        draw = Draw(jnp.int32(-1), _zeros_for(sampler.draw, problem.batch, first_round))
+        draw = Draw(jnp.int32(-1), sampler.before_first(problem.batch))
     elif problem.needs_gradient:
         grad = optax.tree.zeros_like(params)
     point = Point(params, _zeros_for(problem.value, params), grad, jnp.int32(0))
@@ -90,13 +90,20 @@ def restart(problem: Problem, params: PyTree, state: PyTree, saved: Run) -> Run:
     # Whether the weights of the last round are kept depends on the tolerance.
     last = saved.point.params if saved.progress.params is None else saved.progress.params
     progress = saved.progress._replace(params=None if fresh.progress.params is None else last)
-    saved = saved._replace(state=fresh.state, draw=fresh.draw, progress=progress)
+    draw = fresh.draw if saved.draw is None else saved.draw
+    saved = saved._replace(state=fresh.state, draw=draw, progress=progress)
     if _shapes(saved) != _shapes(fresh):
         raise ValueError(
             "`resume` is from another kind of run. Pass the optimizer, `batch_size`, `resample`, "
             "`validation` and `monitor` that it had, or start a new run from `result.params`."
         )
     return optax.tree.cast_like(saved, fresh)
+
+
+def lasting_part(problem: Problem, run: Run) -> Run:
+    """Without a draw that the round's number gives again."""
+    has_memory = problem.sampler is not None and problem.sampler.has_memory
+    return run if has_memory else run._replace(draw=None)
 
 
 def _shapes(tree: PyTree) -> PyTree:
@@ -209,7 +216,9 @@ def _with_draw(problem: Problem, run: Run, rounds: jax.Array) -> Run:
     draw = jax.lax.fori_loop(
         number + (run.draw.round_number == number),
         number + 1,
-        lambda number, _: Draw(number, sampler.draw(problem.batch, number)),
+        lambda number, last: Draw(
+            number, sampler.draw(problem.batch, number, run.point.params, last.drawn)
+        ),
         run.draw,
     )
     return run._replace(draw=draw)
@@ -220,6 +229,9 @@ def _step(problem: Problem, run: Run) -> Run:
     if sampler is None or run.draw is None:
         params, state, known = problem.step(params, run.state, value, grad, problem.batch)
         value, grad = known or problem.evaluate(params, problem.batch)
+        # The search's own value stays: one that comes with a gradient may be rounded otherwise.
+        if known and grad is None:
+            _, grad = problem.evaluate(params, problem.batch)
     else:
         length = sampler.round_length(problem.batch)
         batch = sampler.batch(problem.batch, run.draw.drawn, step % length)

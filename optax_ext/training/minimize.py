@@ -32,7 +32,7 @@ from optax_ext.training.driver import Callback, Driver, Report, reporting
 from optax_ext.training.outcome import result_of, run_of
 from optax_ext.training.problem import Problem, traced_method
 from optax_ext.training.result import Result, Status
-from optax_ext.training.sampling import Resampled, drawn_batch, make_sampler
+from optax_ext.training.sampling import first_batch, make_sampler
 
 _NOISY_TOLERANCE = 1e-4
 
@@ -49,7 +49,7 @@ def minimize(
     context: PyTree = None,
     batch_size: int | None = None,
     key: jax.Array | None = None,
-    resample: Callable[[jax.Array], PyTree] | None = None,
+    resample: Callable[..., PyTree] | None = None,
     resample_every: int = 100,
     validation: PyTree = None,
     patience: int | None = None,
@@ -75,7 +75,8 @@ def minimize(
         context: Whatever the loss needs that is not per example.
         batch_size: Trains on shuffled mini-batches of this many examples.
         key: The random key for `batch_size` or `resample`.
-        resample: `resample(key)` draws a new batch, such as fresh collocation points.
+        resample: `resample(key[, params[, batch]])` draws a new batch, such as fresh collocation
+            points, or just the terms of it that change. `adaptive_points` makes one.
         resample_every: The number of steps on each drawn batch.
         validation: Held-out data. The result has the weights with the lowest loss on them.
         patience: How many steps to wait for a new low of the validation loss. The default suits
@@ -104,16 +105,15 @@ def minimize(
     if tolerance is None:
         tolerance = 0.0 if batch_size is None and resample is None else _NOISY_TOLERANCE
     _check_options(tolerance, target, patience, validation, max_seconds, callback, callback_every)
-    start = params if state is None and validation is None else None
-    if resume is not None:
-        params, state = _resumed(resume, state)
-    objective, params, name = as_objective(loss), checked_weights(params), None
+    first_params, may_start_again = checked_weights(params), state is None and validation is None
+    params, state = (first_params, state) if resume is None else _resumed(resume, state)
+    objective, name = as_objective(loss), None
     batch = checked_data(batch, "batch", narrowing=False)
     validation = checked_data(validation, "validation", narrowing=False)
     context = checked_data(context, "context")
-    sampler = make_sampler(objective, batch, batch_size, resample, resample_every, key)
-    if batch is None and isinstance(sampler, Resampled):
-        batch = drawn_batch(sampler, 0)
+    if batch is None and resample is not None:
+        batch = first_batch(resample, key, first_params)
+    sampler = make_sampler(objective, params, batch, batch_size, resample, resample_every, key)
 
     inputs = params, batch, validation, context
     with tracing_for(inputs):
@@ -158,8 +158,8 @@ def minimize(
     deadline = run_clock() + seconds
     with reporting(progress, problem.max_steps) as report:
         result = Driver(problem, run, name, seconds, report, callback, every).result()
-    if result.status is Status.STALLED and start is not None and sampler is None:
-        return _or_second_attempt(problem, checked_weights(start), result, deadline - run_clock())
+    if result.status is Status.STALLED and may_start_again and sampler is None:
+        return _or_second_attempt(problem, first_params, result, deadline - run_clock())
     return result
 
 
@@ -228,7 +228,7 @@ def _resumed(result: Result, state: PyTree) -> tuple[PyTree, PyTree]:
             "This result is from version 0.1, which kept too little to resume. Start a new run "
             "from it: `minimize(loss, result.params, optimizer, state=result.state)`."
         )
-    return result.run.point.params, result.state
+    return checked_weights(result.run.point.params), result.state
 
 
 def _refuse_under_trace(**options: object) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from optax_ext.checks import PyTree, is_traced
 from optax_ext.compiling import compiled
 from optax_ext.sharding import with_automatic_axes
-from optax_ext.training.loop import Run, restart
+from optax_ext.training.loop import Run, lasting_part, restart
 from optax_ext.training.problem import Problem
 from optax_ext.training.result import History, Result, Status
 from optax_ext.training.stopping import RUNNING, EarlyStopping, Point
@@ -48,7 +48,7 @@ def result_of(problem: Problem, run: Run, if_open: Status, method: str | None) -
         steps, status = int(steps), Status(int(status))
     else:
         status = status.astype(jnp.int32)
-    rest = run._replace(state=None, draw=None)
+    rest = lasting_part(problem, run)._replace(state=None)
     return Result(best.params, best.value, steps, status, history, run.state, score, method, rest)
 
 

@@ -1,22 +1,25 @@
-"""Where the batch of each step comes from. A round's batches depend on its number alone."""
+"""Where the batch of each step comes from. No pause of a run changes them."""
 
 import dataclasses
+import inspect
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import Partial
 
 from optax_ext.checks import PyTree, checked_count
-from optax_ext.compiling import Traced, as_pytree, compiled, traced
+from optax_ext.compiling import Traced, as_pytree, run_compiled, traced
 from optax_ext.data import checked_data
 from optax_ext.objectives.examples import count_examples
 from optax_ext.objectives.least_squares import LeastSquares
 from optax_ext.objectives.objective import Objective
 from optax_ext.sharding import spread, traced_type
+from optax_ext.vectors import checksum
 
 # The stop rules read all weights, so a method with cheap steps takes this many between two looks.
 # The number is odd, so that weights that swing to and fro do not seem still.
@@ -30,6 +33,7 @@ class MiniBatches:
 
     key: jax.Array
     size: int = jax.tree.static()
+    has_memory: ClassVar[bool] = False
 
     def round_length(self, data: PyTree) -> int:
         epoch = self._epoch_length(data)
@@ -38,7 +42,10 @@ class MiniBatches:
     def batch_type(self, data: PyTree) -> PyTree:
         return jax.tree.map(lambda x: traced_type(x, (min(self.size, len(x)), *x.shape[1:])), data)
 
-    def draw(self, data: PyTree, round_number: jax.Array) -> dict[int, jax.Array]:
+    def before_first(self, data: PyTree) -> dict[int, jax.Array]:
+        return optax.tree.zeros_like(jax.eval_shape(self.draw, data, jnp.int32(0)))
+
+    def draw(self, data: PyTree, round_number: jax.Array, *_: PyTree) -> dict[int, jax.Array]:
         """The rows for each step, by the size of their set: terms may have different ones."""
         epoch, steps = self._epoch_length(data), self.round_length(data)
         keys = jax.random.split(jax.random.fold_in(self.key, round_number), steps // epoch)
@@ -60,11 +67,13 @@ class MiniBatches:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Resampled:
-    """`resample(key)` gives a new batch for each round. The very first is the user's."""
+    """`resample` gives a new batch for each round. The very first is the user's."""
 
     key: jax.Array
-    resample: Traced
+    resample: Traced  # Of a key, the weights and the last batch.
     every: Any
+    # Whether it reads more than the key, so that a paused run has to keep its draw.
+    has_memory: bool = jax.tree.static()
 
     def round_length(self, data: PyTree) -> Any:
         return self.every
@@ -72,8 +81,13 @@ class Resampled:
     def batch_type(self, data: PyTree) -> PyTree:
         return data
 
-    def draw(self, data: PyTree, round_number: jax.Array) -> PyTree:
-        batch = drawn_batch(self, round_number)
+    def before_first(self, data: PyTree) -> PyTree:
+        return data
+
+    def draw(self, data: PyTree, round_number: jax.Array, params: PyTree, last: PyTree) -> PyTree:
+        batch = self.resample(jax.random.fold_in(self.key, round_number), params, last)
+        if isinstance(data, Mapping) and isinstance(batch, Mapping):
+            batch = {**data, **batch}
         if jax.tree.map(jnp.shape, batch) != jax.tree.map(jnp.shape, data):
             raise ValueError(
                 f"`resample` gives the shapes {jax.tree.map(jnp.shape, batch)}, but `batch` has "
@@ -96,13 +110,30 @@ class Resampled:
         return drawn
 
 
-@compiled
-def drawn_batch(sampler: Resampled, round_number: Any) -> PyTree:
-    return sampler.resample(jax.random.fold_in(sampler.key, round_number))
+def first_batch(resample: Callable[..., PyTree], key: jax.Array | None, params: PyTree) -> PyTree:
+    """For a run that is given none."""
+    count = _count_arguments(resample)
+    if count > 2:
+        raise ValueError(
+            "This `resample` changes the points that it has. Pass the first as `batch`."
+        )
+    key = jax.random.fold_in(jax.random.key(0) if key is None else key, 0)
+    return run_compiled(Partial(_checked_draw, as_pytree(resample)), *(key, params)[:count])
 
 
-def _checked_draw(resample: Callable[[jax.Array], PyTree], key: jax.Array) -> PyTree:
-    return checked_data(resample(key), "resample(key)")
+def _count_arguments(resample: Callable[..., PyTree]) -> int:
+    """Those without a default, of a key, the weights and the last batch."""
+    return max(
+        1,
+        sum(
+            argument.default is argument.empty and argument.kind <= argument.POSITIONAL_OR_KEYWORD
+            for argument in inspect.signature(resample).parameters.values()
+        ),
+    )
+
+
+def _checked_draw(resample: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    return checked_data(resample(*arguments), "resample(key)")
 
 
 type Sampler = MiniBatches | Resampled
@@ -117,20 +148,16 @@ class Draw(NamedTuple):
 
 def unused_round(params: PyTree, state: PyTree) -> jax.Array:
     """Where a run starts that goes on from a state, which does not tell what rounds it has seen."""
-    numbers = (x for x in jax.tree.leaves((params, state)) if jnp.issubdtype(x.dtype, jnp.number))
-    bits = (
-        jax.lax.bitcast_convert_type(x.real, f"uint{8 * x.real.dtype.itemsize}") for x in numbers
-    )
-    checksum: Any = sum(x.astype(np.uint32).sum(dtype=np.uint32) for x in bits)
     # An odd multiple spreads nearby sums, so that two runs are unlikely to share rounds.
-    return ((checksum * np.uint32(2654435761) >> 3) + 2**29).astype(np.int32)
+    return ((checksum((params, state)) * np.uint32(2654435761) >> 3) + 2**29).astype(np.int32)
 
 
 def make_sampler(
     loss: Objective,
+    params: PyTree,
     batch: PyTree,
     batch_size: int | None,
-    resample: Callable[[jax.Array], PyTree] | None,
+    resample: Callable[..., PyTree] | None,
     resample_every: int,
     key: jax.Array | None,
 ) -> Sampler | None:
@@ -140,7 +167,13 @@ def make_sampler(
     key = jax.random.key(0) if key is None else key
     if batch_size is None and resample is not None:
         every = checked_count("resample_every", resample_every)
-        return Resampled(key, traced(Partial(_checked_draw, as_pytree(resample)), (key,)), every)
+        count = _count_arguments(resample)
+
+        def draw(resample: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+            return _checked_draw(resample, *arguments[:count])
+
+        function = traced(Partial(draw, as_pytree(resample)), (key, params, batch))
+        return Resampled(key, function, every, has_memory=count > 1)
     if resample is not None:
         raise ValueError("Pass `batch_size` or `resample`, not both: draw batches of that size.")
     if batch is None:

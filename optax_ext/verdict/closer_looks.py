@@ -19,6 +19,7 @@ from optax_ext.verdict.probes import probe
 from optax_ext.verdict.site import Newton, Site
 
 _FLAT = 6  # A sensitivity below this many epsilons is rounding.
+_MOST_TILT = 0.03  # Excuses a loss that is 0.05% above its minimum.
 _MIXTURES = 16
 _SPREADS = (0.3, 1.0, 3.0, 8.0) * 8  # Of the logarithms of the weights at other places.
 
@@ -41,7 +42,9 @@ def by_jacobian(site: Site, so_far: Finding) -> Finding:
     step = finite_units * (slopes * inverse * inverse @ directions)
     newton = Newton(step, norm(slopes * inverse), units)
 
-    is_level = newton.gain <= site.allowed_gain(newton)
+    # The Jacobian's own rounding tilts its least sensitive direction towards the residuals.
+    tilt = jnp.minimum(2 * site.epsilon * inverse.max(), _MOST_TILT)
+    is_level = newton.gain <= jnp.hypot(site.allowed_gain(newton), tilt * site.root)
     # Only the redundant weights need the gap, so that the others may be ill-conditioned.
     is_involved = _involved(is_redundant, directions)
     involved = jnp.linalg.svd(_balanced(triangle, is_flat | ~is_involved), compute_uv=False)

@@ -103,7 +103,7 @@ class Site:
     def least_gain(self, rounding: jax.Array) -> jax.Array:
         """A gain below this is lost in the rounding of the loss, or within the tolerance."""
         share = 2 * (self.question.tolerance + self.epsilon**0.75)
-        crossed = jnp.sqrt(rounding / 2) * jnp.sqrt(self.root)
+        crossed = jnp.sqrt(rounding / 6) * jnp.sqrt(self.root)
         return jnp.hypot(jnp.hypot(share**0.5 * self.root, crossed), 3 * rounding)
 
     def allowed_gain(self, newton: Newton) -> jax.Array:

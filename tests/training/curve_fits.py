@@ -146,10 +146,11 @@ def tally(fits):
     return found, dict(broken)
 
 
+def first(count):
+    """Sorted, so that each program is compiled once."""
+    return sorted(map(draw, range(count)), key=lambda f: (f.model, f.is_plain, str(f.dtype)))
+
+
 if __name__ == "__main__":
-    # Sorted, so that each program is compiled once.
-    fits = sorted(
-        map(draw, range(int(sys.argv[1]))), key=lambda f: (f.model, f.is_plain, str(f.dtype))
-    )
-    found, broken = tally(fits)
+    found, broken = tally(first(int(sys.argv[1])))
     print(f"{found} at the minimum;", {name: len(indices) for name, indices in broken.items()})

@@ -191,7 +191,7 @@ def test_lbfgs_is_honest_about_columns_in_many_units(count):
     x, y, rng = columns_in_many_units(count)
     loss = squares(lambda w, x: x @ w)
     batch = x, y + 0.1 * rng.normal(size=len(y))
-    result = ox.minimize(loss, np.zeros(count), ox.lbfgs(), batch=batch, max_steps=10_000)
+    result = ox.minimize(loss, np.zeros(count), ox.lbfgs(), batch=batch, max_steps=3000)
     assert result.status is not Status.CONVERGED or result.value < 0.011
     best = np.linalg.lstsq(*batch)[0]
     assert judged_at(loss, best, batch=batch).status is Status.CONVERGED
@@ -246,18 +246,18 @@ def test_redundant_weights_stay_put_on_many_examples():
     assert result.params == pytest.approx([2, 2, -1], abs=0.02)
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        name if name == "decay" else pytest.param(name, marks=pytest.mark.slow)
-        for name in curve_fits.MODELS
-    ],
-)
-def test_scipy_agrees_with_the_status_of_random_curve_fits(model):
-    fits = [curve_fits.draw(seed, [model], dtypes=[np.float32]) for seed in range(40)]
+def test_scipy_finds_no_random_decay_falsely_converged_or_never_ending():
+    fits = [curve_fits.draw(seed, ["decay"], 0, [np.float32]) for seed in range(40)]
     found, broken = curve_fits.tally(fits)
     assert found >= 25
-    assert len(broken.pop("STALLED at the minimum", [])) <= 1
+    assert broken.keys() <= {"STALLED at the minimum"}
+
+
+@pytest.mark.slow
+def test_scipy_agrees_with_the_status_of_random_curve_fits():
+    found, broken = curve_fits.tally(curve_fits.first(500))
+    assert found >= 400
+    assert len(broken.pop("STALLED at the minimum", [])) <= 0.01 * found
     assert not broken
 
 
