@@ -14,7 +14,7 @@ from bench.runner import Figures, Suite
 from bench.tasks import Layers, network, random_layers
 
 _SECONDS = 180
-_POINTS, _STARTING_POINTS = 8192, 512
+_POINTS, _STARTING_POINTS = 6144, 512
 _GRID = 256, 100  # In x, and steps in t.
 
 
@@ -113,7 +113,7 @@ def measure(case: str, name: str, seed: int, limit: float) -> Figures:
     batch = draw(key) | {"start": np.linspace(-1, 1, _STARTING_POINTS, endpoint=False)}
     options: dict[str, Any] = {}
     if name == "ox adaptive points":
-        options = {"resample": ox.adaptive_points(loss, draw), "resample_every": 4, "key": key}
+        options = {"resample": ox.adaptive_points(loss, draw), "resample_every": 1, "key": key}
     started = time.perf_counter()
     result = ox.minimize(
         loss,

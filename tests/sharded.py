@@ -89,6 +89,7 @@ CASES = {
     "large": Case(lm(), data(140_000), 4),
     "large-uneven": Case(lm(), data(140_001), 4),
     "gauss_newton": Case(ox.gauss_newton(), data(32), 48),
+    "sketch": Case(ox.levenberg_marquardt(sketch=150, geodesic=False), data(1024)),
     "corrections": Case(ox.levenberg_marquardt(corrections=8)),
     "bayesian": Case(ox.bayesian_levenberg_marquardt()),
     "bfgs": Case(ox.bfgs()),

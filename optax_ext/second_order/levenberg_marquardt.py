@@ -80,7 +80,8 @@ def levenberg_marquardt(
         cg_steps: How many of their iterations come before a solve may end for slow progress.
         sketch: Estimates `JᵀJ` from this many random sums of each term's residuals, so that it
             costs the same for any number of examples. Take 1.25 times the number of weights. The
-            gradient and the descent test stay exact.
+            gradient and the descent test stay exact. Pass `geodesic=False` too, as that needs
+            exact solves to pay.
 
     Example:
         >>> import jax.numpy as jnp, optax_ext as ox

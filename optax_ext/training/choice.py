@@ -31,7 +31,12 @@ _ADAM_RATE = 3e-3
 
 
 def choose_optimizer(
-    loss: Objective, params: PyTree, batch: PyTree, context: PyTree, batch_size: int | None
+    loss: Objective,
+    params: PyTree,
+    batch: PyTree,
+    context: PyTree,
+    batch_size: int | None,
+    has_moving_points: bool = False,
 ) -> Choice:
     """A method and its name, from the kind of objective, the sizes and the precision alone."""
     weights = optax.tree.size(params)
@@ -48,6 +53,9 @@ def choose_optimizer(
     terms = result_types(_residuals, loss, params, batch, context)
     count = sum(term.size for term in terms)
     if min(weights, count) <= _CHEAP_MATRIX_SIDE:
+        return _levenberg_marquardt(weights, count)
+    # Points that move would spoil the pairs from which a quasi-Newton method learns.
+    if has_moving_points and weights <= _MATRIX_SIDE:
         return _levenberg_marquardt(weights, count)
     is_layered = weights > _LAYERED_WEIGHTS and _has_cheap_layers(params, count)
     if not is_layered and not is_network(params):  # Each weight may have its own units.

@@ -71,7 +71,8 @@ def minimize(
         max_steps: The most steps to take.
         target: A loss that is low enough to stop at.
         tolerance: The relative change of the loss or the weights that counts as no progress. By
-            default a full-batch run goes on until rounding stops it, and others use 1e-4.
+            default a full-batch run goes on until rounding stops it, as does one whose points
+            follow the weights, and others use 1e-4.
         context: Whatever the loss needs that is not per example.
         batch_size: Trains on shuffled mini-batches of this many examples.
         key: The random key for `batch_size` or `resample`.
@@ -102,8 +103,6 @@ def minimize(
         >>> print(result.status, f"{result.params:.4f}")
         CONVERGED 3.0000
     """
-    if tolerance is None:
-        tolerance = 0.0 if batch_size is None and resample is None else _NOISY_TOLERANCE
     _check_options(tolerance, target, patience, validation, max_seconds, callback, callback_every)
     first_params, may_start_again = checked_weights(params), state is None and validation is None
     params, state = (first_params, state) if resume is None else _resumed(resume, state)
@@ -115,6 +114,11 @@ def minimize(
         batch = first_batch(resample, key, first_params)
     sampler = make_sampler(objective, params, batch, batch_size, resample, resample_every, key)
 
+    # Points that seek out the largest residuals make the loss no measure of progress.
+    has_moving_points = sampler is not None and sampler.has_memory
+    if tolerance is None:
+        tolerance = 0.0 if sampler is None or has_moving_points else _NOISY_TOLERANCE
+
     inputs = params, batch, validation, context
     with tracing_for(inputs):
         step_batch = batch if sampler is None else sampler.batch_type(batch)
@@ -122,7 +126,9 @@ def minimize(
         traced_loss = objective.checked(params, batches, context, step_batch)
         traced_monitor = None if monitor is None else traced(monitor, (params,))
     if optimizer is None:
-        name, optimizer = choose_optimizer(traced_loss, params, batch, context, batch_size)
+        name, optimizer = choose_optimizer(
+            traced_loss, params, batch, context, batch_size, has_moving_points
+        )
     method: Any = as_method(_sparing_statistics(optimizer, params))
     if isinstance(method, Link):
         method.check(objective)
@@ -178,7 +184,7 @@ def _or_second_attempt(problem: Problem, start: PyTree, first: Result, seconds: 
 
 
 def _check_options(
-    tolerance: Scalar,
+    tolerance: Scalar | None,
     target: Scalar | None,
     patience: int | None,
     validation: PyTree,
@@ -186,7 +192,8 @@ def _check_options(
     callback: Callback | None,
     callback_every: int | None,
 ) -> None:
-    check_non_negative("tolerance", tolerance)
+    if tolerance is not None:
+        check_non_negative("tolerance", tolerance)
     if target is not None:
         check_range("target", target, -math.inf, math.inf)
     if max_seconds is not None:

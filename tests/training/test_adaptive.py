@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import optax_ext as ox
+from optax_ext.flax import MLP
 from tests.helpers import flat
 
 POINTS = np.linspace(0, 1, 4000, dtype="f")
@@ -68,6 +69,35 @@ def test_a_resumed_run_keeps_its_points():
     whole, resumed = train(max_steps=23), train(max_steps=23, resume=train(max_steps=10))
     assert np.array_equal(flat(resumed.params), flat(whole.params))
     assert np.array_equal(batch["inside"], POINTS)
+
+
+def test_a_loss_that_rises_with_the_points_does_not_end_the_run():
+    def harder(key, w, points):
+        return jnp.where(points < 1, 1.1 * points, 2)
+
+    loss = ox.least_squares(lambda w, x: jnp.stack([w - 1, x]))
+    options = {"batch": np.full(2, 1e-3), "resample": harder, "resample_every": 1, "max_steps": 200}
+    assert ox.minimize(loss, 0.0, optax.sgd(0.05), **options).steps == 200
+
+
+@pytest.mark.thorough
+def test_points_that_follow_the_residuals_find_a_narrow_peak(x64):
+    def peak(x):
+        return 1 / (1 + (100 * (x - 0.3)) ** 2)
+
+    def points(key):
+        return jax.random.uniform(key, (250,), minval=-1)
+
+    model, grid = MLP([14, 14, 1]), np.linspace(-1, 1, 4001)
+    params = optax.tree.cast(model.init(jax.random.key(0), grid[:1]), float)
+    loss = ox.least_squares(lambda w, x: model.apply(w, x[None]) - peak(x))
+    options = {"batch": points(jax.random.key(1)), "max_steps": 150}
+    moving = ox.minimize(
+        loss, params, resample=ox.adaptive_points(loss, points), resample_every=1, **options
+    )
+    fixed = ox.minimize(loss, params, ox.levenberg_marquardt(corrections=8), **options)
+    assert moving.method == "levenberg_marquardt"
+    assert loss(moving.params, grid) < loss(fixed.params, grid) / 100
 
 
 def test_bad_arguments():
