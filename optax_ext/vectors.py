@@ -171,15 +171,6 @@ def random_signs(shape: tuple[int, ...]) -> jax.Array:
     return jax.random.rademacher(jax.random.key(0), shape, jnp.float32)
 
 
-def checksum(tree: PyTree) -> Any:
-    """The sum of the numbers' bits, as a seed that differs from step to step."""
-    numbers = (x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.number))
-    bits = (
-        jax.lax.bitcast_convert_type(x.real, f"uint{8 * x.real.dtype.itemsize}") for x in numbers
-    )
-    return sum(x.astype(np.uint32).sum(dtype=np.uint32) for x in bits)
-
-
 def all_finite(tree: PyTree) -> jax.Array:
     return functools.reduce(operator.and_, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)))
 

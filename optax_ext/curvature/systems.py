@@ -20,7 +20,7 @@ from optax_ext.curvature.sketch import sketched
 from optax_ext.curvature.tall import column_order, normal_matrix
 from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
 from optax_ext.objectives.examples import Term
-from optax_ext.vectors import checksum, divide, dot, norm, plus_diagonal, random_signs, unflatten
+from optax_ext.vectors import divide, dot, norm, plus_diagonal, random_signs, unflatten
 
 type Scaling = Literal["identity", "marquardt"]
 type Jacobian = Literal["auto", "forward", "reverse"]
@@ -134,7 +134,9 @@ def _sketched_system(
     linear: Linearization, l2: jax.Array | float, scaling: str, rows: int
 ) -> System:
     """The sketch gives the direction of each solution, and one exact product its length."""
-    keys = jax.random.split(jax.random.key(checksum(linear.weights)), len(linear.terms))
+    # Any progress changes the seed, but the last bits, in which devices differ, do not.
+    seed = (2**14 * jnp.log2(norm(linear.residuals))).astype(jnp.int32)
+    keys = jax.random.split(jax.random.key(seed), len(linear.terms))
     terms = [
         sketched(term, width, rows, key) if term.count > rows and mode == "reverse" else term
         for term, width, mode, key in zip(

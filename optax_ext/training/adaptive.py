@@ -47,8 +47,8 @@ def adaptive_points(
         pools = [checked_data(draw(key), "draw(key)") for key in keys]
         pool = jax.tree.map(lambda *parts: jnp.concatenate(parts), *pools)
         if not isinstance(loss.functions, Mapping):
-            (residuals,) = loss.residuals(params, pool, context).values()
-            return _replaced(choice_key, batch, pool, residuals, share)
+            (only,) = loss.residuals(params, pool, context).values()
+            return _replaced(choice_key, batch, pool, only, share)
         residuals = loss.residuals(params, {**batch, **pool}, context)
         term_keys = zip(pool, jax.random.split(choice_key, len(pool)), strict=True)
         return {

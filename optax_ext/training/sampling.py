@@ -19,7 +19,6 @@ from optax_ext.objectives.examples import count_examples
 from optax_ext.objectives.least_squares import LeastSquares
 from optax_ext.objectives.objective import Objective
 from optax_ext.sharding import spread, traced_type
-from optax_ext.vectors import checksum
 
 # The stop rules read all weights, so a method with cheap steps takes this many between two looks.
 # The number is odd, so that weights that swing to and fro do not seem still.
@@ -148,8 +147,13 @@ class Draw(NamedTuple):
 
 def unused_round(params: PyTree, state: PyTree) -> jax.Array:
     """Where a run starts that goes on from a state, which does not tell what rounds it has seen."""
+    numbers = (x for x in jax.tree.leaves((params, state)) if jnp.issubdtype(x.dtype, jnp.number))
+    bits = (
+        jax.lax.bitcast_convert_type(x.real, f"uint{8 * x.real.dtype.itemsize}") for x in numbers
+    )
+    checksum: Any = sum(x.astype(np.uint32).sum(dtype=np.uint32) for x in bits)
     # An odd multiple spreads nearby sums, so that two runs are unlikely to share rounds.
-    return ((checksum((params, state)) * np.uint32(2654435761) >> 3) + 2**29).astype(np.int32)
+    return ((checksum * np.uint32(2654435761) >> 3) + 2**29).astype(np.int32)
 
 
 def make_sampler(

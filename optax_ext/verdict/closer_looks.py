@@ -58,6 +58,8 @@ def by_jacobian(site: Site, so_far: Finding) -> Finding:
     # A sum of squares cannot fall below zero. Weights that cancel must not excuse a large one.
     size = jnp.minimum(norm(weights / units), 8 * norm(triangle @ weights))
     is_exact = site.is_squares & (site.root <= 2 * site.epsilon * size)
+    in_origin = linear.residuals_at(site.params_at(jnp.zeros_like(weights)))
+    is_exact |= site.is_squares & site.is_at_origin & jnp.all(in_origin == 0)
     return Finding.first_of(
         so_far.is_idle | (is_flat & site.is_free),
         (is_exact, Reason.MINIMUM),

@@ -36,6 +36,7 @@ def by_products(site: Site) -> Finding:
 
     # Far from a minimum the solve ends at once, as no `allowed_gain` is larger than this.
     most = jnp.maximum(least, 4 * jnp.maximum(tolerance, site.epsilon**0.5) * norm(weights / units))
+    most = jnp.where(site.is_at_origin, jnp.inf, most)
     accuracy = jnp.minimum(least * shift**0.5, noise) / 4
     # The gradient can miss a saddle, so a second solve starts from random signs.
     signs = (random_signs(weights.shape) * ~is_flat).astype(weights.dtype)

@@ -72,6 +72,21 @@ def test_a_minimum_without_curvature_is_reached(loss):
     assert (result.status, result.params) == (Status.CONVERGED, pytest.approx(1))
 
 
+@pytest.mark.thorough
+def test_minima_in_the_origin():
+    def powell(w):  # Its Jacobian is singular there.
+        a, b, c, d = w
+        return a + 10 * b, 5**0.5 * (c - d), (b - 2 * c) ** 2, 10**0.5 * (a - d) ** 2
+
+    def bowl(w):
+        return jnp.sum(jnp.arange(1, 301) * w**2)
+
+    assert (
+        ox.minimize(ox.least_squares(powell), np.array([3.0, -1, 0, 1])).status is Status.CONVERGED
+    )
+    assert ox.minimize(bowl, np.ones(300), ox.lbfgs()).status is Status.CONVERGED
+
+
 def test_an_endless_slope_does_not_converge():
     assert ox.minimize(lambda w: w[0] + w[1] ** 2, np.ones(2)).status is not Status.CONVERGED
 
