@@ -20,8 +20,9 @@ from optax_ext.verdict.site import Newton, Site
 
 _FLAT = 6  # A sensitivity below this many epsilons is rounding.
 _MOST_TILT = 0.03  # Excuses a loss that is 0.05% above its minimum.
+_FEW_ROWS = 1000
 _MIXTURES = 16
-_SPREADS = (0.3, 1.0, 3.0, 8.0) * 8  # Of the logarithms of the weights at other places.
+_SPREADS = (0.3, 1.0, 3.0, 8.0) * 16  # Of the logarithms of the weights at other places.
 
 
 def by_jacobian(site: Site, so_far: Finding) -> Finding:
@@ -37,7 +38,9 @@ def by_jacobian(site: Site, so_far: Finding) -> Finding:
     if site.is_squares and site.l2 is None:  # Without squares, which may have underflowed.
         gradient = 2 * length * (finite_units * linear.pull(divide(linear.residuals, length)))
         site.root = length
-    slopes, is_redundant = directions @ gradient, sensitivities < _FLAT * site.epsilon
+    # The factor of few rows has less rounding.
+    least = _FLAT * site.epsilon / (2 if linear.residuals.size <= _FEW_ROWS else 1)
+    slopes, is_redundant = directions @ gradient, sensitivities < least
     inverse = jnp.where(is_redundant, 0, 1 / sensitivities)
     step = finite_units * (slopes * inverse * inverse @ directions)
     newton = Newton(step, norm(slopes * inverse), units)
@@ -189,9 +192,11 @@ def _has_gap(site: Site, is_flat: jax.Array, sensitivities: jax.Array) -> jax.Ar
 def _elsewhere(site: Site, seed: int) -> jax.Array:
     """Places near and far, where the weights have other sizes, and some have other signs."""
     weights, spreads = site.weights, jnp.array(_SPREADS, site.weights.dtype)[:, None]
-    shape = 2, len(spreads), weights.size
-    sizes, signs = jax.random.normal(jax.random.key(seed), shape, weights.dtype)
+    shape = 3, len(spreads), weights.size
+    sizes, signs, picks = jax.random.normal(jax.random.key(seed), shape, weights.dtype)
     # To leave a plateau, many weights may have to shrink together.
     together = jnp.where(jnp.arange(len(spreads))[:, None] < 8, -jnp.abs(sizes) - 1, sizes)
     factors = jnp.exp(spreads * together) * jnp.sign(signs + 1 / spreads)
-    return jnp.where(weights == 0, 1, weights) * factors
+    # Or some must stay, as the centre of a peak does while its width changes.
+    stays = (jnp.arange(len(spreads))[:, None] >= 16) & (picks > 0)
+    return jnp.where(weights == 0, 1, weights) * jnp.where(stays, 1, factors)
