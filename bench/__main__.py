@@ -7,7 +7,6 @@ import jax
 
 from bench import (
     accuracy,
-    burgers,
     compiling,
     equations,
     first_call,
@@ -24,7 +23,6 @@ from bench.runner import measure_here, run_case, table
 SUITES = {
     "step": step.SUITE,
     "race": race.SUITE,
-    "burgers": burgers.SUITE,
     "equations": equations.SUITE,
     "many-rows": many_rows.SUITE,
     "compiling": compiling.SUITE,

@@ -49,15 +49,16 @@ def by_jacobian(site: Site, so_far: Finding) -> Finding:
     tilt = jnp.minimum(2 * site.epsilon * inverse.max(), _MOST_TILT)
     is_level = newton.gain <= jnp.hypot(site.allowed_gain(newton), tilt * site.root)
     # Only the redundant weights need the gap, so that the others may be ill-conditioned.
-    is_involved = _involved(is_redundant, directions)
+    is_involved = jnp.any(is_redundant[:, None] & (jnp.abs(directions) > 0.02), axis=0)
     involved = jnp.linalg.svd(_balanced(triangle, is_flat | ~is_involved), compute_uv=False)
     is_level &= _has_gap(site, is_redundant, involved)
     is_level &= norm(is_redundant * slopes) <= 8 * site.epsilon * site.root
-    # A straight valley may have weights that cancel, as `by_rank` goes on to test it.
+    # A curved valley of weights that cancel leads to infinity, and may fall too gently to be seen.
     flat = divide(is_redundant @ directions, norm(is_redundant @ directions)) * finite_units
     ahead = site.params_at(weights + norm(is_involved * weights / units) / 2 * flat)
     is_straight = norm(linear.push(flat, ahead)) <= 16 * _FLAT * site.epsilon
-    is_level &= is_straight | ~_cancel(triangle * finite_units, is_involved * weights / units)
+    effects = is_involved * weights
+    is_level &= is_straight | (16 * norm(triangle @ effects) >= norm(effects / units))
     # A sum of squares cannot fall below zero. Weights that cancel must not excuse a large one.
     size = jnp.minimum(norm(weights / units), 8 * norm(triangle @ weights))
     is_exact = site.is_squares & (site.root <= 2 * site.epsilon * size)
@@ -87,7 +88,7 @@ def by_rank(site: Site, so_far: Finding) -> Finding:
 
 def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     """The curvature along each of a set of directions keeps twice the digits of the matrix."""
-    (values, eigenvectors, units, is_flat, _), weights = spectrum(site), site.weights
+    (_, eigenvectors, units, is_flat, _), weights = spectrum(site), site.weights
     finite_units = jnp.where(is_flat, 0, units)
     vectors, sensitivities, scales = _conjugated(
         site, eigenvectors.T[::-1] * ~is_flat, finite_units
@@ -114,8 +115,9 @@ def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     noise = 8 * site.epsilon * site.root + 4 * divide(offset**2, size)
     is_clear = _has_gap(site, is_redundant, jnp.where(is_real, sensitivities, 1))
     is_clear &= norm(is_redundant * slopes) <= noise
-    root = jnp.sqrt(jnp.abs(values))[:, None] * eigenvectors.T
-    is_clear &= ~_cancel(root, _involved(is_redundant, vectors) * weights / units)
+    # A valley that falls too gently to be seen looks the same here, but not elsewhere.
+    is_symmetric = _are_symmetries(site, is_redundant[:, None] * vectors, finite_units)
+    is_clear &= is_symmetric | (site.root <= 2 * site.rounding(units))
     # For residuals, `by_jacobian` had the better test of redundant weights.
     if isinstance(site.question.loss.objective, Structured):
         is_clear &= ~is_redundant.any()
@@ -168,17 +170,19 @@ def _balanced(triangle: jax.Array, is_left_out: jax.Array) -> jax.Array:
     return jnp.concatenate([columns, jnp.diag(is_left_out.astype(triangle.dtype))])
 
 
-def _involved(is_flat: jax.Array, directions: jax.Array) -> jax.Array:
-    """The weights that move along a flat direction."""
-    return jnp.any(is_flat[:, None] & (jnp.abs(directions) > 0.02), axis=0)
+def _are_symmetries(site: Site, vectors: jax.Array, units: jax.Array) -> jax.Array:
+    """Whether each vector is a shift, or else a scaling, that has no slope at other places."""
+    directions = jnp.where(jnp.abs(vectors) > 1e-3, vectors, 0) * units
 
+    def has_slope(place: jax.Array) -> jax.Array:
+        gradient = site.gradient_at(place)
+        terms = jnp.stack([gradient, gradient * divide(place, site.weights)])[:, None] * directions
+        return jnp.abs(terms.sum(axis=2)) > 0.02 * jnp.abs(terms).sum(axis=2)
 
-def _cancel(curvature_root: jax.Array, weights: jax.Array) -> jax.Array:
-    """Whether their joint effect is far below their single ones.
-
-    A valley of such weights leads to infinity, and may fall too gently to be seen.
-    """
-    return 16 * norm(curvature_root @ weights) < norm(weights)
+    # Rounding spoils the slopes at a few far places.
+    is_broken = jax.lax.map(has_slope, _elsewhere(site, 0)).mean(axis=0) > 0.1
+    is_broken = is_broken.at[1].max(jnp.any((directions != 0) & (site.weights == 0), axis=1))
+    return ~is_broken.all(axis=0).any()
 
 
 def _has_gap(site: Site, is_flat: jax.Array, sensitivities: jax.Array) -> jax.Array:

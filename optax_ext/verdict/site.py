@@ -82,6 +82,9 @@ class Site:
     def value_at(self, weights: jax.Array) -> jax.Array:
         return self._loss(self.params_at(weights)).astype(weights.dtype)
 
+    def gradient_at(self, weights: jax.Array) -> jax.Array:
+        return flatten(self._evaluate(self.params_at(weights))[1])
+
     def hessian_product(self) -> Callable[[jax.Array], jax.Array]:
         return hessian_product(self._loss, self.question.params)
 
@@ -124,8 +127,7 @@ class Site:
         """
 
         def slope(multiple: jax.Array) -> jax.Array:
-            _, grad = self._evaluate(self.params_at(self.weights - multiple * step))
-            return dot(flatten(grad), step)
+            return dot(self.gradient_at(self.weights - multiple * step), step)
 
         multiples = jnp.array([0.5, 1, 32, -32, 1024, -1024], step.dtype)
         slopes = divide(jax.lax.map(slope, multiples), dot(self.gradient, step))

@@ -48,6 +48,8 @@ PLACES = {
     "unused": (lambda w: 1 + (w[0] - 2) ** 2, [2, 5], True),
     "redundant sum": (lambda w: 1 + (w.sum() - 2) ** 2, [0.5, 1.5], True),
     "redundant difference": (lambda w: 1 + (w[0] - w[1] - 2) ** 2, [3, 1], True),
+    "redundant ratio": (lambda w: 1 + (w[0] / w[1] - 2) ** 2, [6, 3], True),
+    "softmax": (lambda w: -jax.nn.log_softmax(w).mean(), [2, 2, 2], True),
     "redundant product": (lambda w: 1 + (jnp.prod(w) - 2) ** 2, [0.5, 4], True),
 }
 
@@ -278,7 +280,7 @@ def test_scipy_agrees_with_the_status_of_random_curve_fits():
 
 @pytest.mark.thorough
 def test_a_valley_that_falls_too_gently_for_float32_is_no_minimum():
-    fits = [curve_fits.draw(seed) for seed in (1888, 1926, 2608, 4402, 7768)]
+    fits = [curve_fits.draw(seed) for seed in (1888, 1926, 2608, 4402, 7768, 11246, 11707)]
     assert "falsely CONVERGED" not in curve_fits.tally(fits)[1]
 
 
