@@ -108,9 +108,13 @@ def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     probes = jax.lax.map(lambda x: probe(site, x[0], allowed, x[1]), (directions, reaches))
 
     is_real = jnp.any(vectors != 0, axis=1)
-    is_redundant = is_real & ~probes.follows_model[: weights.size]
-    gain = norm(jnp.where(is_redundant, 0, slopes * scales))
-    # Beside the floor of a curved valley, even a level one has a slope.
+    # Beside the floor of a curved valley, even a level one has a slope and a curvature. The bend
+    # shows in how much sooner than the model the loss rises, and bounds that false curvature.
+    offset = jnp.hypot(norm(slopes * scales), site.rounding(units))
+    is_curved = probes.rises & (offset * (8 * allowed / probes.distance) ** 2 < allowed / 2)
+    is_curved = (scales > 0) & (probes.follows_model | is_curved)[: weights.size]
+    is_redundant = is_real & ~is_curved
+    gain = norm(is_curved * slopes * scales)
     offset = jnp.hypot(gain, site.rounding(units))
     noise = 8 * site.epsilon * site.root + 4 * divide(offset**2, size)
     is_clear = _has_gap(site, is_redundant, jnp.where(is_real, sensitivities, 1))
@@ -177,10 +181,10 @@ def _are_symmetries(site: Site, vectors: jax.Array, units: jax.Array) -> jax.Arr
     def has_slope(place: jax.Array) -> jax.Array:
         gradient = site.gradient_at(place)
         terms = jnp.stack([gradient, gradient * divide(place, site.weights)])[:, None] * directions
-        return jnp.abs(terms.sum(axis=2)) > 0.02 * jnp.abs(terms).sum(axis=2)
+        return jnp.abs(terms.sum(axis=2)) > 0.005 * jnp.abs(terms).sum(axis=2)
 
     # Rounding spoils the slopes at a few far places.
-    is_broken = jax.lax.map(has_slope, _elsewhere(site, 0)).mean(axis=0) > 0.1
+    is_broken = jax.lax.map(has_slope, _elsewhere(site, 0)).sum(axis=0) > 2
     is_broken = is_broken.at[1].max(jnp.any((directions != 0) & (site.weights == 0), axis=1))
     return ~is_broken.all(axis=0).any()
 

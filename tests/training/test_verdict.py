@@ -280,7 +280,7 @@ def test_scipy_agrees_with_the_status_of_random_curve_fits():
 
 @pytest.mark.thorough
 def test_a_valley_that_falls_too_gently_for_float32_is_no_minimum():
-    fits = [curve_fits.draw(seed) for seed in (1888, 1926, 2608, 4402, 7768, 11246, 11707)]
+    fits = [curve_fits.draw(seed) for seed in (1888, 1926, 2608, 4402, 7768, 7861, 11246, 11707)]
     assert "falsely CONVERGED" not in curve_fits.tally(fits)[1]
 
 
