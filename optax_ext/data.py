@@ -1,5 +1,7 @@
 """Data as users have them, turned into arrays that JAX reads rightly, or refused by name."""
 
+import itertools
+import sys
 from typing import Any
 
 import jax
@@ -35,7 +37,32 @@ def checked_data(tree: Any, name: str, narrowing: bool = True) -> Any:
         # Python's numbers stay weakly typed.
         return leaf if isinstance(leaf, int | float | complex) else array
 
+    _check_order(tree, name, "index")
     return jax.tree.map_with_path(checked, tree)
+
+
+def check_column_order(**trees: Any) -> None:
+    """For data that the same function will read."""
+    for (name, tree), (other_name, other) in itertools.combinations(trees.items(), 2):
+        _check_order({name: tree, other_name: other}, "", "columns")
+
+
+def _check_order(tree: Any, name: str, axis: str) -> None:
+    """pandas pairs rows and columns by their labels, but JAX by their places."""
+    if (pandas := sys.modules.get("pandas")) is None:
+        return
+    kinds = (pandas.DataFrame, pandas.Series) if axis == "index" else pandas.DataFrame
+    tables = [
+        (name + jax.tree_util.keystr(path), getattr(leaf, axis))
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if isinstance(leaf, kinds)
+    ]
+    for (label, first), (other_label, second) in itertools.combinations(tables, 2):
+        if len(first) == len(second) and not first.equals(second) and set(first) == set(second):
+            raise ValueError(
+                f"`{label}` and `{other_label}` have the same {axis} in another order, and JAX "
+                "goes by the order. Align them with `reindex`, or pass `.to_numpy()`."
+            )
 
 
 def without_tables(tree: Any, name: str) -> Any:

@@ -188,3 +188,37 @@ def test_the_batch_statistics_of_nnx_stay():
     loss = ox.least_squares(lambda state, x: nnx.merge(graph, state)(x) - (2 * x + 1))
     fitted = ox.minimize(loss, state, batch=X[:, :1]).params
     assert flat(fitted) == pytest.approx([1, 0, 2, 1], abs=1e-3)  # Bias, mean, scale, variance.
+
+
+def test_durations_that_float32_would_destroy_are_refused():
+    rng = np.random.default_rng(0)
+    start = 1.7e9 + rng.uniform(0, 3e7, 50)
+    loss = ox.least_squares(lambda w, row: w * (row[1] - row[0]) - 1)
+    with pytest.raises(ValueError, match="subtracts nearly equal numbers in `batch"):
+        loss(1.0, (start, start + rng.uniform(5, 100, 50)))
+    assert loss(1e-6, (start, start + 1e6)) < 1e-6
+    assert loss(1.0, (start, start * (1 + 1e-15))) == 1
+
+
+def test_labels_in_another_order_are_refused():
+    frame = pd.DataFrame({"a": [1.0, 2, 3], "b": [4.0, 6, 5]})
+    loss = ox.least_squares(lambda w, row: w * row[0] - row[1])
+    with pytest.raises(ValueError, match="same index in another order"):
+        loss(1.0, (frame["a"], frame["b"].sort_values()))
+    with pytest.raises(ValueError, match="same columns in another order"):
+        ox.minimize(loss, 1.0, batch=frame, validation=frame[["b", "a"]])
+    with pytest.raises(ValueError, match="same columns in another order"):
+        ox.predictive_std(jnp.dot, np.ones(2), (frame, np.ones(3)), frame[["b", "a"]])
+
+
+def test_error_bars_refuse_integers_that_wrap():
+    with pytest.raises(ValueError, match="`inputs` in int32"):
+        ox.predictive_std(
+            lambda w, t: w * t**2, 1.0, (np.arange(9), np.ones(9)), np.array([60_000])
+        )
+
+
+def test_a_resample_that_ignores_its_key_is_refused():
+    rng, loss = np.random.default_rng(0), ox.least_squares(lambda w, x: w - x)
+    with pytest.raises(ValueError, match="does not use its arguments"):
+        ox.minimize(loss, 0.0, resample=lambda key: rng.normal(size=8))

@@ -16,6 +16,7 @@ from optax_ext.curvature.kronecker import (
     rotated,
 )
 from optax_ext.first_order.rule import Rate, for_each_leaf, rule
+from optax_ext.vectors import largest
 
 _MAX_SIDE = 2048
 
@@ -59,9 +60,16 @@ def scale_by_soap(
         m_hat = optax.tree.bias_correction(_rotated_leaf(axes, m), b1, steps)
         root = jnp.sqrt(optax.tree.bias_correction(v, b2, steps)) + eps
         if is_rotated:  # The rotation's rounding may leave a mean where it has left no square.
-            root = jnp.maximum(root, 2 * jnp.finfo(root.dtype).eps * jnp.max(jnp.abs(m_hat)))
+            root = jnp.maximum(
+                root, 2 * jnp.finfo(root.dtype).eps * largest(m_hat).astype(root.dtype)
+            )
         direction = m_hat / jnp.where(root == 0, 1, root)
-        return _rotated_leaf(jax.tree.map(jnp.transpose, axes), direction), m, v
+        direction = _rotated_leaf(jax.tree.map(jnp.transpose, axes), direction)
+        if is_rotated:  # Nor may it move a row or a column that has had no gradient.
+            is_live = (m != 0).reshape(matrix_shape(m))
+            is_live = is_live.any(axis=0) & is_live.any(axis=1, keepdims=True)
+            direction = jnp.where(is_live.reshape(m.shape), direction, 0)
+        return direction, m, v
 
     @jax.default_matmul_precision("highest")
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, SoapState]:

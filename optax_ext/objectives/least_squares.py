@@ -19,6 +19,7 @@ from optax_ext.objectives.calling import (
 from optax_ext.objectives.dataflow import Call
 from optax_ext.objectives.examples import Term, count_examples, example_type
 from optax_ext.objectives.objective import Structured, checked_l2
+from optax_ext.objectives.powers import traced_with_flat_roots
 from optax_ext.objectives.randomness import check_keys_per_example
 from optax_ext.sharding import with_automatic_axes
 from optax_ext.vectors import flatten
@@ -60,7 +61,9 @@ class LeastSquares(Structured):
             for batch in batches:
                 check_missing_terms(self.functions, batch, context)
         functions: dict[str, ResidualFn] = {
-            key: traced(function, *((params, example_type(p[key][1]), context) for p in parts))
+            key: traced_with_flat_roots(
+                function, *((params, example_type(p[key][1]), context) for p in parts)
+            )
             for key, (function, _, _) in parts[0].items()
         }
         return LeastSquares(

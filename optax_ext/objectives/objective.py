@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 from optax_ext.batch_statistics import map_statistics
 from optax_ext.checks import PyTree, Scalar, check_non_negative
-from optax_ext.compiling import compiled, result_types, traced
+from optax_ext.compiling import compiled, result_types
 from optax_ext.data import check_narrowing, checked_data, without_tables
 from optax_ext.objectives.calling import (
     call,
@@ -20,9 +20,11 @@ from optax_ext.objectives.calling import (
     user_function,
 )
 from optax_ext.objectives.dataflow import Call
+from optax_ext.objectives.differences import check_differences
 from optax_ext.objectives.examples import Term
 from optax_ext.objectives.integers import check_integers
 from optax_ext.objectives.labels import check_labels
+from optax_ext.objectives.powers import traced_with_flat_roots
 from optax_ext.objectives.shapes import blaming_rows, check_shapes
 from optax_ext.sharding import tracing_for, with_automatic_axes
 from optax_ext.vectors import working_dtype
@@ -55,6 +57,7 @@ class Objective:
                     check_narrowing(leaf, label)
                 check_labels(each)
                 check_integers(each)
+                check_differences(each)
         return loss
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> Self:
@@ -115,7 +118,9 @@ class PlainLoss(Objective):
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "PlainLoss":
         check_context_is_taken([(self.function, batches[0])], context)
-        return PlainLoss(traced(self.function, *((params, batch, context) for batch in batches)))
+        return PlainLoss(
+            traced_with_flat_roots(self.function, *((params, batch, context) for batch in batches))
+        )
 
     def calls(self, params: PyTree, batch: PyTree, context: PyTree, name: str) -> list[Call]:
         return [Call(self.function, name, params, batch, context, per_example=False)]

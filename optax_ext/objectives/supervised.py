@@ -16,6 +16,7 @@ from optax_ext.objectives.calling import call, check_context_is_taken, user_func
 from optax_ext.objectives.dataflow import ELEMENTWISE, RESHAPING, Call
 from optax_ext.objectives.examples import Term, count_examples, example_type, map_examples
 from optax_ext.objectives.objective import Structured, checked_l2
+from optax_ext.objectives.powers import traced_with_flat_roots
 from optax_ext.objectives.randomness import check_keys_per_example
 from optax_ext.objectives.squares import dense_square, slim_square
 from optax_ext.vectors import flatten, unflatten, working_dtype
@@ -38,7 +39,9 @@ class Supervised(Structured):
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> "Supervised":
         examples = [example_type(batch) for batch in batches if _count(batch)]
         check_context_is_taken([(self.apply_fn, batches[0][0])], context)
-        apply_fn = traced(self.apply_fn, *((params, x, context) for x, _ in examples))
+        apply_fn = traced_with_flat_roots(
+            self.apply_fn, *((params, x, context) for x, _ in examples)
+        )
         calls = [(apply_fn.result_types(params, x, context), y) for x, y in examples]
         return Supervised(apply_fn, _stabilised(traced(self.loss_fn, *calls), calls), self.l2)
 

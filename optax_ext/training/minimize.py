@@ -21,7 +21,7 @@ from optax_ext.checks import (
     is_traced,
 )
 from optax_ext.compiling import run_clock, traced
-from optax_ext.data import checked_data
+from optax_ext.data import check_column_order, checked_data
 from optax_ext.freeze import freeze
 from optax_ext.link import Link, as_method
 from optax_ext.objectives.objective import BoundLoss, as_objective
@@ -107,6 +107,7 @@ def minimize(
     first_params, may_start_again = checked_weights(params), state is None and validation is None
     params, state = (first_params, state) if resume is None else _resumed(resume, state)
     objective, name = as_objective(loss), None
+    check_column_order(batch=batch, validation=validation)
     batch = checked_data(batch, "batch", narrowing=False)
     validation = checked_data(validation, "validation", narrowing=False)
     context = checked_data(context, "context")

@@ -43,6 +43,12 @@ def result_of(problem: Problem, run: Run, if_open: Status, method: str | None) -
     if early_stopping is not None:
         # The weights that are best on the validation data may be from before the target.
         is_short = (status == Status.TARGET_REACHED) & ~has_reached
+        # They may be from well before the minimum, too.
+        rounding = np.finfo(np.float32).eps * xp.abs(history.value[0])
+        best_step, best_value = fetched((best.step, best.value))
+        excess = best_value - entry[0]
+        is_above = (best_step < steps) & (excess > _SAME_LOSS * xp.abs(entry[0]) + rounding)
+        is_short |= (status == Status.CONVERGED) & is_above
         status = xp.where(is_short, Status.EARLY_STOPPED, status)
     if xp is np:
         steps, status = int(steps), Status(int(status))

@@ -19,7 +19,7 @@ class Status(enum.IntEnum):
     TARGET_REACHED = 2
     """The loss is at or below `target`."""
     EARLY_STOPPED = 3
-    """The validation loss had no new low for `patience` steps, or was lowest before `target`."""
+    """The validation loss had no new low for `patience` steps, or was lowest before the end."""
     MAX_STEPS = 4
     """The run took `max_steps` steps."""
     STALLED = 5

@@ -131,6 +131,17 @@ def _count_arguments(resample: Callable[..., PyTree]) -> int:
     )
 
 
+def _check_is_fresh(resample: Traced, arguments: int) -> None:
+    program = resample.traces[0].program.jaxpr
+    read = {id(x) for eqn in program.eqns for x in eqn.invars} | set(map(id, program.outvars))
+    if read.isdisjoint(map(id, program.invars[-arguments:])):
+        raise ValueError(
+            "`resample` does not use its arguments. It is traced, and not called at each round, so "
+            "NumPy's generator or an iterator would give one batch for ever. Draw with "
+            "`jax.random` from the key, or write a training loop of your own."
+        )
+
+
 def _checked_draw(resample: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     return checked_data(resample(*arguments), "resample(key)")
 
@@ -177,6 +188,7 @@ def make_sampler(
             return _checked_draw(resample, *arguments[:count])
 
         function = traced(Partial(draw, as_pytree(resample)), (key, params, batch))
+        _check_is_fresh(function, len(jax.tree.leaves((key, params, batch))))
         return Resampled(key, function, every, has_memory=count > 1)
     if resample is not None:
         raise ValueError("Pass `batch_size` or `resample`, not both: draw batches of that size.")

@@ -10,16 +10,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext.checks import PyTree, Scalar, check_range, checked_weights
-from optax_ext.compiling import Traced, compiled, traced
+from optax_ext.checks import PyTree, Scalar, check_range, checked_weights, is_traced
+from optax_ext.compiling import Traced, compiled
 from optax_ext.curvature.derivatives import value_and_grad
 from optax_ext.curvature.jacobian import Linearization
 from optax_ext.curvature.systems import Solver, checked_solver
 from optax_ext.curvature.variances import variance_of
-from optax_ext.data import checked_data
+from optax_ext.data import check_column_order, checked_data
 from optax_ext.jaxprs import has_forward_mode
+from optax_ext.objectives.dataflow import Call
 from optax_ext.objectives.examples import Term, count_examples, example_type, map_examples
+from optax_ext.objectives.integers import check_integers
 from optax_ext.objectives.objective import user_function
+from optax_ext.objectives.powers import traced_with_flat_roots
 from optax_ext.sharding import tracing_for, with_automatic_axes
 from optax_ext.vectors import divide, dot, flatten, resolution, unflatten, working_dtype
 
@@ -78,13 +81,22 @@ def predictive_std(
         user_function(_outputs, "`apply_fn`", apply_fn),
         checked_solver(max_size=max_size),
     )
+    check_column_order(batch=batch, inputs=inputs)
     batch, inputs = checked_data(batch, "batch"), checked_data(inputs, "inputs")
     params, batch, inputs = jax.tree.map(jnp.asarray, (checked_weights(params), batch, inputs))
     count_examples(batch)
     count_examples(inputs, "inputs")
     with tracing_for((params, batch, inputs)):
-        model = traced(function, *((params, example_type(x)) for x in (batch[0], inputs)))
-    return _std(model, params, batch, inputs, solver, prior_std, with_noise)
+        model = traced_with_flat_roots(
+            function, *((params, example_type(x)) for x in (batch[0], inputs))
+        )
+    for name, data in [("batch[0]", batch[0]), ("inputs", inputs)]:
+        check_integers(Call(model, name, params, data))
+
+    # `vmap` would batch the float64 inside as if it were float32.
+    std = jax.custom_batching.sequential_vmap(_std)
+    arguments = model, params, batch, inputs, solver, prior_std, with_noise
+    return std(*arguments) if is_traced(arguments) else _std(*arguments)
 
 
 def _outputs(_: str, apply_fn: Callable[..., PyTree], params: PyTree, x: PyTree) -> PyTree:

@@ -107,6 +107,16 @@ def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     reaches = jnp.pad(reaches, (0, _MIXTURES), constant_values=jnp.inf)
     probes = jax.lax.map(lambda x: probe(site, x[0], allowed, x[1]), (directions, reaches))
 
+    def falls_on_a_curve(step: jax.Array) -> jax.Array:
+        """Whether the other weights can more than undo the rise."""
+        slopes = vectors @ (finite_units * site.gradient_at(weights + step))
+        return norm(slopes * scales) ** 2 / 2 > site.value_at(weights + step) - site.value
+
+    rises, distances = probes.rises[-_MIXTURES:], probes.distance[-_MIXTURES:, None]
+    falls = probes.falls.any() | jnp.any(
+        rises & jax.lax.map(falls_on_a_curve, distances * mixtures)
+    )
+
     is_real = jnp.any(vectors != 0, axis=1)
     # Beside the floor of a curved valley, even a level one has a slope and a curvature. The bend
     # shows in how much sooner than the model the loss rises, and bounds that false curvature.
@@ -128,7 +138,7 @@ def by_conjugate_directions(site: Site, so_far: Finding) -> Finding:
     return Finding.first_of(
         so_far.is_idle,
         (~all_finite(sensitivities), Reason.UNRESOLVED),
-        (probes.falls.any() | (gain > allowed), Reason.SLOPE),
+        (falls | (gain > allowed), Reason.SLOPE),
         (~is_clear, Reason.UNRESOLVED),
     )
 

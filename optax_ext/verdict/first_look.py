@@ -82,5 +82,5 @@ def by_hessian(site: Site) -> Finding:
         (jnp.any(is_crossed & axial.rises), Reason.SADDLE),
         (jnp.any(is_idle & ~axial.is_level), Reason.PLATEAU),
         (has_slope | axial.falls.any() | (is_definite & (newton.gain > allowed)), Reason.SLOPE),
-        (~is_definite | (jnp.sum(is_flat & axial.rises) > 1), Reason.UNRESOLVED),
+        (~is_definite | (jnp.any(is_flat & axial.rises) & (len(units) > 1)), Reason.UNRESOLVED),
     )

@@ -87,3 +87,9 @@ def test_half_precision_keeps_its_type_and_accelerators_get_full_precision():
 def test_an_argument_out_of_range_is_named(name):
     with pytest.raises(ValueError, match=f"`{name}`"):
         ox.soap(0.1, **{name: -1})
+
+
+def test_a_row_without_a_gradient_stays():
+    gradients = jnp.asarray(random_tree((STEPS, 1, 3))) * jnp.array([1.0, 2, 0, 3, 4])[:, None]
+    end, _ = trained(ox.soap(0.1), jnp.zeros((5, 3)), gradients)
+    assert np.array_equal(np.any(end != 0, axis=1), [True, True, False, True, True])

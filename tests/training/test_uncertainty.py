@@ -203,3 +203,12 @@ def test_a_polynomial_over_calendar_years(dtype):
     expected = classical_errors(y, *((x[:, None] - 2005.0) ** powers for x in (years, new)))
     std = classical_std(linear, np.zeros(len(powers), dtype), (rows, y), new_rows)
     assert std == pytest.approx(expected, rel=1e-3)
+
+
+def test_under_vmap():
+    x, noise = jnp.linspace(0, 1, 40), jax.random.normal(jax.random.key(0), (2, 40))
+
+    def std(y):
+        return ox.predictive_std(lambda w, x: w[0] * x + w[1], jnp.ones(2), (x, y), x[:2])
+
+    assert np.allclose(jax.vmap(std)(x + 1 + noise), [std(x + 1 + row) for row in noise])

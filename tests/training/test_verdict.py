@@ -37,6 +37,8 @@ PLACES = {
     "flat saddle": (lambda w: w[1] ** 2 - w[0] ** 4, [0, 0], False),
     "oblique flat saddle": (lambda w: jnp.sum(w**4) - 3 * jnp.prod(w) ** 2, [0, 0], False),
     "saddle of a cross term": (lambda w: w[0] * w[1] + w[0] ** 4 + w[1] ** 2, [0, 0], False),
+    "Peano's surface": (lambda w: 1 + (w[1] - w[0] ** 2) * (w[1] - 3 * w[0] ** 2), [0, 0], False),
+    "quartic and square": (lambda w: 1 + w[0] ** 4 + (w[1] - 2) ** 2, [0, 2], True),
     "product": (lambda w: (jnp.prod(w) - 1) ** 2, [0, 0, 0], False),
     "slope": (lambda w: w[0] + w[1] ** 2, [-3e38, 0], False),
     "tail": (lambda w: 1 + jnp.exp(-w[0]) + w[1] ** 2, [30, 0], False),
@@ -194,6 +196,41 @@ def test_a_dose_of_zero():
     result = ox.minimize(squares(hill), np.array([90, 1, 1.5]), batch=batch)
     assert result.status is Status.CONVERGED
     assert result.params == pytest.approx([100, 2, 1.3], rel=1e-4)
+
+
+ROOTS = {
+    "Weibull": (lambda w, t: 1 - jnp.exp(-((t / w[0]) ** w[1])), [3, 0.7]),
+    "diffusion": (lambda w, t: jnp.sqrt(2 * w[0] * t) + w[1], [3, 1]),
+}
+
+
+@pytest.mark.parametrize("kind", [squares, pytest.param(plain, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("name", ROOTS)
+def test_a_root_of_a_time_of_zero(name, kind):
+    (model, truth), t = ROOTS[name], np.linspace(0, 10, 30)
+    result = ox.minimize(kind(model), np.array([1, 0.9]), batch=(t, model(truth, t)))
+    assert result.status is Status.CONVERGED
+    assert result.params == pytest.approx(truth, rel=1e-4)
+
+
+@pytest.mark.thorough
+def test_softmax_regression_as_a_plain_loss():
+    def loss(w, batch):
+        logits = batch[0] @ w[0] + w[1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(200, 3))
+        batch = x, np.argmax(x + rng.gumbel(size=x.shape), axis=1)
+        result = ox.minimize(loss, (np.zeros((3, 3)), np.zeros(3)), batch=batch)
+        assert result.status is Status.CONVERGED, seed
+
+
+def test_weights_from_before_the_minimum_are_not_called_converged():
+    loss, ones = squares(lambda w, x: w * x), np.ones(3)
+    result = ox.minimize(loss, 0.0, batch=(ones, ones), validation=(ones, -ones), patience=100)
+    assert (result.status, result.params) == (Status.EARLY_STOPPED, 0)
 
 
 def columns_in_many_units(count, rows=1000):
