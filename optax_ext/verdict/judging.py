@@ -12,7 +12,7 @@ from optax_ext.compiling import compiled
 from optax_ext.objectives.objective import Structured
 from optax_ext.sharding import with_automatic_axes
 from optax_ext.vectors import changed_if, is_network
-from optax_ext.verdict import closer_looks, first_look, many_weights
+from optax_ext.verdict import conjugate_look, elsewhere, first_look, jacobian_look, many_weights
 from optax_ext.verdict.finding import Finding, Reason
 from optax_ext.verdict.site import Question, Site
 
@@ -33,11 +33,11 @@ _at_a_glance = _program(first_look.at_a_glance)
 _by_hessian, _by_products = _program(first_look.by_hessian), _program(many_weights.by_products)
 # Each takes up the findings that it is paired with.
 _OF_RESIDUALS = [
-    ([Reason.UNRESOLVED, Reason.UNDERFLOW], _program(closer_looks.by_jacobian)),
-    ([Reason.REDUNDANT], _program(closer_looks.by_rank)),
+    ([Reason.UNRESOLVED, Reason.UNDERFLOW], _program(jacobian_look.by_jacobian)),
+    ([Reason.REDUNDANT], _program(jacobian_look.by_rank)),
 ]
-_OF_FEW_WEIGHTS = [([Reason.UNRESOLVED], _program(closer_looks.by_conjugate_directions))]
-_OF_ALL = [([Reason.IDLE], _program(closer_looks.by_use))]
+_OF_FEW_WEIGHTS = [([Reason.UNRESOLVED], _program(conjugate_look.by_conjugate_directions))]
+_OF_ALL = [([Reason.IDLE], _program(elsewhere.by_use))]
 
 
 def judge(question: Question) -> Finding:

@@ -2,6 +2,7 @@
 
 Sizes are square roots of losses, which do not underflow. A weight's *unit* is the change at which
 its own curvature is one, so that nothing here depends on the units of the weights or the loss.
+In those units, the root of the curvature along a direction is its *sensitivity*.
 """
 
 from collections.abc import Callable
@@ -27,6 +28,8 @@ from optax_ext.vectors import (
     spacing,
     unflatten,
 )
+
+FLAT = 6  # A sensitivity below this many epsilons is rounding.
 
 
 class Question(NamedTuple):
@@ -82,8 +85,9 @@ class Site:
     def value_at(self, weights: jax.Array) -> jax.Array:
         return self._loss(self.params_at(weights)).astype(weights.dtype)
 
-    def gradient_at(self, weights: jax.Array) -> jax.Array:
-        return flatten(self._evaluate(self.params_at(weights))[1])
+    def evaluated_at(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        value, grad = self._evaluate(self.params_at(weights))
+        return value.astype(weights.dtype), flatten(grad)
 
     def hessian_product(self) -> Callable[[jax.Array], jax.Array]:
         return hessian_product(self._loss, self.question.params)
@@ -102,6 +106,13 @@ class Site:
         # Where the other weights have an effect of ordinary size, a flat one is just unused.
         is_seen = jnp.where(jnp.isinf(units), self.rounding(units) > self.tiny**0.4, is_seen)
         return self.is_free & ~is_seen & (jnp.abs(self.value) < self.tiny / self.epsilon)
+
+    def has_gap(self, is_flat: jax.Array, sensitivities: jax.Array) -> jax.Array:
+        """Whether a wide gap parts the flat directions from the others, if there are any.
+
+        Without one they are only the end of a falling series, as for a polynomial of high degree.
+        """
+        return ~is_flat.any() | jnp.all(is_flat | (sensitivities > 8 * self.epsilon**0.5))
 
     def least_gain(self, rounding: jax.Array) -> jax.Array:
         """A gain below this is lost in the rounding of the loss, or within the tolerance."""
@@ -127,7 +138,7 @@ class Site:
         """
 
         def slope(multiple: jax.Array) -> jax.Array:
-            return dot(self.gradient_at(self.weights - multiple * step), step)
+            return dot(self.evaluated_at(self.weights - multiple * step)[1], step)
 
         multiples = jnp.array([0.5, 1, 32, -32, 1024, -1024], step.dtype)
         slopes = divide(jax.lax.map(slope, multiples), dot(self.gradient, step))

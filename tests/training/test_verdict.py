@@ -227,6 +227,15 @@ def test_softmax_regression_as_a_plain_loss():
         assert result.status is Status.CONVERGED, seed
 
 
+@pytest.mark.thorough
+def test_a_factorisation_converges_to_the_singular_values():
+    rng = np.random.default_rng(0)
+    matrix, start = rng.normal(size=(8, 6)), (rng.normal(size=(8, 2)), rng.normal(size=(2, 6)))
+    result = ox.minimize(ox.least_squares(lambda w: w[0] @ w[1] - matrix), start)
+    assert result.status is Status.CONVERGED
+    assert result.value == pytest.approx(np.sum(np.linalg.svdvals(matrix)[2:] ** 2) / 48, rel=1e-5)
+
+
 def test_weights_from_before_the_minimum_are_not_called_converged():
     loss, ones = squares(lambda w, x: w * x), np.ones(3)
     result = ox.minimize(loss, 0.0, batch=(ones, ones), validation=(ones, -ones), patience=100)
@@ -239,7 +248,7 @@ def columns_in_many_units(count, rows=1000):
     return x * units, x @ rng.normal(size=count), rng
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [100, 300])
 def test_lbfgs_is_honest_about_columns_in_many_units(count):
     x, y, rng = columns_in_many_units(count)
