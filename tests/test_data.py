@@ -220,5 +220,5 @@ def test_error_bars_refuse_integers_that_wrap():
 
 def test_a_resample_that_ignores_its_key_is_refused():
     rng, loss = np.random.default_rng(0), ox.least_squares(lambda w, x: w - x)
-    with pytest.raises(ValueError, match="does not use its arguments"):
+    with pytest.raises(ValueError, match="draws without its key"):
         ox.minimize(loss, 0.0, resample=lambda key: rng.normal(size=8))

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from optax_ext.checks import PyTree, checked_count
+from optax_ext.checks import PyTree, checked_count, is_traced
 from optax_ext.compiling import Traced, as_pytree, run_compiled, traced
 from optax_ext.data import checked_data
 from optax_ext.objectives.examples import count_examples
@@ -131,12 +131,16 @@ def _count_arguments(resample: Callable[..., PyTree]) -> int:
     )
 
 
-def _check_is_fresh(resample: Traced, arguments: int) -> None:
-    program = resample.traces[0].program.jaxpr
+def _reads_arguments(function: Traced, count: int) -> bool:
+    program = function.traces[0].program.jaxpr
     read = {id(x) for eqn in program.eqns for x in eqn.invars} | set(map(id, program.outvars))
-    if read.isdisjoint(map(id, program.invars[-arguments:])):
+    return not read.isdisjoint(map(id, program.invars[-count:]))
+
+
+def _check_is_constant(first: PyTree, second: PyTree) -> None:
+    if not is_traced(first) and not jax.tree.all(jax.tree.map(np.array_equal, first, second)):
         raise ValueError(
-            "`resample` does not use its arguments. It is traced, and not called at each round, so "
+            "`resample` draws without its key. It is traced, and not called at each round, so "
             "NumPy's generator or an iterator would give one batch for ever. Draw with "
             "`jax.random` from the key, or write a training loop of your own."
         )
@@ -188,7 +192,8 @@ def make_sampler(
             return _checked_draw(resample, *arguments[:count])
 
         function = traced(Partial(draw, as_pytree(resample)), (key, params, batch))
-        _check_is_fresh(function, len(jax.tree.leaves((key, params, batch))))
+        if not _reads_arguments(function, len(jax.tree.leaves((key, params, batch)))):
+            _check_is_constant(*(resample(*(key, params, batch)[:count]) for _ in range(2)))
         return Resampled(key, function, every, has_memory=count > 1)
     if resample is not None:
         raise ValueError("Pass `batch_size` or `resample`, not both: draw batches of that size.")
