@@ -1,6 +1,5 @@
 """Data as users have them, turned into arrays that JAX reads rightly, or refused by name."""
 
-import itertools
 import sys
 from typing import Any
 
@@ -43,8 +42,7 @@ def checked_data(tree: Any, name: str, narrowing: bool = True) -> Any:
 
 def check_column_order(**trees: Any) -> None:
     """For data that the same function will read."""
-    for (name, tree), (other_name, other) in itertools.combinations(trees.items(), 2):
-        _check_order({name: tree, other_name: other}, "", "columns")
+    _check_order(trees, "", "columns")
 
 
 def _check_order(tree: Any, name: str, axis: str) -> None:
@@ -52,17 +50,20 @@ def _check_order(tree: Any, name: str, axis: str) -> None:
     if (pandas := sys.modules.get("pandas")) is None:
         return
     kinds = (pandas.DataFrame, pandas.Series) if axis == "index" else pandas.DataFrame
-    tables = [
-        (name + jax.tree_util.keystr(path), getattr(leaf, axis))
-        for path, leaf in jax.tree.leaves_with_path(tree)
-        if isinstance(leaf, kinds)
-    ]
-    for (label, first), (other_label, second) in itertools.combinations(tables, 2):
-        if len(first) == len(second) and not first.equals(second) and set(first) == set(second):
-            raise ValueError(
-                f"`{label}` and `{other_label}` have the same {axis} in another order, and JAX "
-                "goes by the order. Align them with `reindex`, or pass `.to_numpy()`."
-            )
+    orders: dict[str, Any] = {}  # Each only once: the columns of `dict(frame)` share theirs.
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not isinstance(leaf, kinds):
+            continue
+        label, order = name + jax.tree_util.keystr(path), getattr(leaf, axis)
+        if any(map(order.equals, orders.values())):
+            continue
+        for first_label, first in orders.items():
+            if len(first) == len(order) and set(first) == set(order):
+                raise ValueError(
+                    f"`{first_label}` and `{label}` have the same {axis} in another order, and JAX "
+                    "goes by the order. Align them with `reindex`, or pass `.to_numpy()`."
+                )
+        orders[label] = order
 
 
 def without_tables(tree: Any, name: str) -> Any:

@@ -35,7 +35,8 @@ def result_of(problem: Problem, run: Run, if_open: Status, method: str | None) -
         scores, score = scores.ending_with(steps, last_score), early_stopping.score
         history = history._replace(validation_step=scores.steps, validation=scores.entries)
 
-    has_reached = fetched(best.value) <= problem.target
+    best_step, best_value = fetched((best.step, best.value))
+    has_reached = best_value <= problem.target
     status = xp.where(
         status <= RUNNING, xp.where(steps < problem.max_steps, if_open, Status.MAX_STEPS), status
     )
@@ -45,7 +46,6 @@ def result_of(problem: Problem, run: Run, if_open: Status, method: str | None) -
         is_short = (status == Status.TARGET_REACHED) & ~has_reached
         # They may be from well before the minimum, too.
         rounding = np.finfo(np.float32).eps * xp.abs(history.value[0])
-        best_step, best_value = fetched((best.step, best.value))
         excess = best_value - entry[0]
         is_above = (best_step < steps) & (excess > _SAME_LOSS * xp.abs(entry[0]) + rounding)
         is_short |= (status == Status.CONVERGED) & is_above

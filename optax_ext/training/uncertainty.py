@@ -93,10 +93,10 @@ def predictive_std(
     for name, data in [("batch[0]", batch[0]), ("inputs", inputs)]:
         check_integers(Call(model, name, params, data))
 
-    # `vmap` would batch the float64 inside as if it were float32.
-    std = jax.custom_batching.sequential_vmap(_std)
     arguments = model, params, batch, inputs, solver, prior_std, with_noise
-    return std(*arguments) if is_traced(arguments) else _std(*arguments)
+    # `vmap` would batch the float64 inside as if it were float32.
+    std = jax.custom_batching.sequential_vmap(_std) if is_traced(arguments) else _std
+    return std(*arguments)
 
 
 def _outputs(_: str, apply_fn: Callable[..., PyTree], params: PyTree, x: PyTree) -> PyTree:
