@@ -13,7 +13,6 @@ from bench import (
     equations,
     first_call,
     many_fits,
-    many_rows,
     nist,
     ode,
     pairs,
@@ -21,6 +20,7 @@ from bench import (
     race,
     rules,
     step,
+    true_error,
 )
 from bench.runner import measure_here, run_case, table
 
@@ -28,7 +28,7 @@ SUITES = {
     "step": step.SUITE,
     "race": race.SUITE,
     "equations": equations.SUITE,
-    "many-rows": many_rows.SUITE,
+    "true-error": true_error.SUITE,
     "compiling": compiling.SUITE,
     "first-call": first_call.SUITE,
     "pairs": pairs.SUITE,
@@ -73,6 +73,8 @@ def main() -> None:
         seeds = options.seeds if suite.is_seeded else 1
         limit = options.limit or suite.limit(case)
         results[case] = run_case(options.suite, case, solvers, seeds, limit, options.timeout)
+        if suite.compare is not None:
+            suite.compare(results[case])
         print(f"\n### {case}\n\n{table(suite, results[case])}", flush=True)
         (options.output / f"{options.suite}.json").write_text(json.dumps(results))
     if suite.plot is not None:

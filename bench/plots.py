@@ -13,9 +13,8 @@ def curves(results: Results, path: Path) -> None:
     _draw(results, path, "tab20", xlabel="seconds", ylabel="loss", xscale="log")
 
 
-def errors(results: Results, path: Path) -> None:
-    labels = {"xlabel": "seconds, without compiling", "ylabel": "relative L2 error"}
-    _draw(results, path, "tab10", **labels, xlim=(0, None))
+def errors(results: Results, path: Path, xlabel: str = "seconds, without compiling") -> None:
+    _draw(results, path, "tab10", xlabel=xlabel, ylabel="relative L2 error", xlim=(0, None))
 
 
 def _draw(results: Results, path: Path, palette: str, **settings: Any) -> None:

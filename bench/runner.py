@@ -35,6 +35,7 @@ class Suite:
     is_seeded: bool = True
     limit: Callable[[str], float] = lambda case: math.inf  # Seconds after which a run is a miss.
     plot: Callable[[dict[str, dict[str, Figures]], Path], None] | None = None
+    compare: Callable[[dict[str, Figures]], None] | None = None  # Adds figures that need all runs.
 
 
 def measure_here(suite: Suite, case: str, solver: str, seed: int, limit: float) -> None:

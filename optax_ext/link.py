@@ -176,6 +176,14 @@ class Link(Method):
         """With its schedules as they are now."""
         return self
 
+    def stage(self, state: Any) -> Self:
+        """Without what this state does not need yet, or any more, so that less is compiled."""
+        return self
+
+    def covers(self, state: Any) -> Any:
+        """Whether this `stage` can take the next step."""
+        return True
+
     def check(self, loss: Any) -> None:
         """Refuses a loss that it cannot use."""
         if self.needs_residuals and not isinstance(loss, Structured):

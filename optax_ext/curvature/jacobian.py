@@ -63,6 +63,7 @@ class Linearization:
         # Traced once for all its uses.
         self.residuals_at = jax.jit(functools.partial(scaled_residuals, terms))
         self.widths = [term.width(params) for term in terms]
+        self.heights = [t.count * width for t, width in zip(terms, self.widths, strict=True)]
         self._has_forward = has_forward_mode(self.residuals_at, params)
         self.modes = [self._mode(jacobian, width) for width in self.widths]
         if self._has_reverse and jacobian != "forward":
@@ -77,6 +78,12 @@ class Linearization:
         new.residuals = factor * self.residuals
         new.residuals_at = jax.jit(lambda params: factor * self.residuals_at(params))
         new._pull_back = lambda vector: self._pull_back(factor * vector)
+        return new
+
+    def pulled_by(self, pull: Callable[[jax.Array], jax.Array]) -> "Linearization":
+        """With another way to compute `Jᵀ vector`."""
+        new = copy.copy(self)
+        new._pull_back = pull
         return new
 
     def moved(self, step: jax.Array) -> PyTree:
@@ -194,6 +201,17 @@ def jacobian_blocks(
     return jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), blocks)
 
 
+def filled_blocks(
+    term: Term, mode: Mode, params: PyTree, examples: PyTree, factors: jax.Array
+) -> list[jax.Array | Outer]:
+    """`jacobian_blocks`, with zeros for the leaves that the term does not use."""
+    blocks, rows = jacobian_blocks(term, mode, params, examples, factors), term.width(params)
+    return [
+        jnp.zeros((len(factors) * rows, leaf.size), factors.dtype) if block is None else block
+        for block, leaf in zip(blocks, jax.tree.leaves(params), strict=True)
+    ]
+
+
 def sum_over_rows(
     function: Callable[[list[jax.Array | Outer]], PyTree],
     term: Term,
@@ -209,13 +227,7 @@ def sum_over_rows(
 
     def of_chunk(examples: PyTree, counts: jax.Array) -> PyTree:
         factors = jnp.where(counts, term.scale(width, dtype) * stride**0.5, 0)
-        blocks = jacobian_blocks(term, mode, params, examples, factors)
-        return function(
-            [
-                jnp.zeros((len(counts) * width, leaf.size), dtype) if block is None else block
-                for block, leaf in zip(blocks, jax.tree.leaves(params), strict=True)
-            ]
-        )
+        return function(filled_blocks(term, mode, params, examples, factors))
 
     return sum_over_chunks(of_chunk, term.examples, term.count, chunk_length, stride, add)
 

@@ -69,6 +69,8 @@ class Model:
             self.system = orthogonal_system(linear, triangle, penalty, solver.scaling)
         else:
             self.system = solver.system(linear, self.l2)
+            if self.system.pull is not None:
+                linear = linear.pulled_by(self.system.pull)
         self.linear, self.free, self.box = linear, linear.free, loss.box
         self.free_weights = self.free * linear.weights
 

@@ -17,9 +17,10 @@ from optax_ext.curvature.kronecker import kronecker_estimate
 from optax_ext.curvature.krylov import truncated_cg
 from optax_ext.curvature.orthogonal import with_diagonal
 from optax_ext.curvature.sketch import sketched
-from optax_ext.curvature.tall import column_order, normal_matrix
+from optax_ext.curvature.tall import Rows, column_order, normal_matrix
 from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
 from optax_ext.objectives.examples import Term
+from optax_ext.sharding import count_devices
 from optax_ext.vectors import divide, dot, norm, plus_diagonal, random_signs, unflatten
 
 type Scaling = Literal["identity", "marquardt"]
@@ -28,6 +29,7 @@ type Mask = jax.Array | None
 
 CG_STEPS = 12
 _MAX_SIDE = 2048  # The axes of a wider layer cost more than they save.
+_MAX_KEPT_ENTRIES = 2**25  # Of a Jacobian in memory.
 _PARALLEL = 8  # Columns whose angle is less than this many epsilons.
 _PATIENCE = 16  # A solve that keeps gaining may take this many times `cg_steps`.
 
@@ -67,6 +69,7 @@ class System(NamedTuple):
     # For a shift, `v ↦ v·(JᵀJ + shift I)⁻¹v`, where a solve would give it less exactly.
     inverse_form: Callable[[jax.Array], Callable[[jax.Array], jax.Array]] | None = None
     has_squares: bool = True  # Whether it forms squares of `J`, and so loses half of the digits.
+    pull: Callable[[jax.Array], jax.Array] | None = None  # A quicker `Jᵀ vector`, if it has one.
 
 
 @jax.tree_util.register_dataclass
@@ -77,6 +80,7 @@ class Solver:
     jacobian: str = jax.tree.static()
     max_size: int = jax.tree.static()
     sketch: int | None = jax.tree.static(default=None)  # Its rows.
+    solves_often: bool = jax.tree.static(default=False)  # With one Jacobian, which pays to keep it.
 
     def system(self, linear: Linearization, l2: jax.Array | None) -> System:
         """On the smaller side if that fits a matrix, and else without one."""
@@ -86,8 +90,10 @@ class Solver:
         if residuals >= weights or self.scaling == "marquardt":
             if weights <= self.max_size and self.sketch is not None:
                 return _sketched_system(linear, penalty, self.scaling, self.sketch)
+            if weights <= self.max_size and self.solves_often and _has_room_for_rows(linear):
+                return _system_with_rows(linear, penalty, self.scaling)
             if weights <= self.max_size:
-                return _tall_system(linear, penalty, self.scaling, linear.terms)
+                return _tall_system(linear, penalty, self.scaling, _matrix_of(linear, linear.terms))
         elif residuals <= self.max_size:
             blocks = linear.blocks_at(linear.params)
             if _count_plain_entries(blocks) <= 4 * self.max_size**2:
@@ -148,7 +154,7 @@ def _sketched_system(
             linear.terms, linear.widths, linear.modes, keys, strict=True
         )
     ]
-    system = _tall_system(linear, l2, scaling, terms)
+    system = _tall_system(linear, l2, scaling, _matrix_of(linear, terms))
 
     def factorise(damping: jax.Array, is_free: Mask = None) -> Solve:
         solve_roughly, shift = system.factorise(damping, is_free), l2 + damping * system.metric
@@ -165,11 +171,31 @@ def _sketched_system(
     return system._replace(factorise=factorise)
 
 
-def _tall_system(
-    linear: Linearization, l2: jax.Array | float, scaling: str, terms: Sequence[Term]
-) -> System:
+def _has_room_for_rows(linear: Linearization) -> bool:
+    is_on_one_device = count_devices([term.examples for term in linear.terms]) == 1
+    return is_on_one_device and linear.residuals.size * linear.weights.size <= _MAX_KEPT_ENTRIES
+
+
+def _system_with_rows(linear: Linearization, l2: jax.Array | float, scaling: str) -> System:
+    kept = [Rows.of(*pair, linear.params) for pair in zip(linear.terms, linear.modes, strict=True)]
+    back = np.argsort(column_order(linear.params))
+
+    def pull(vector: jax.Array) -> jax.Array:
+        parts = jax.lax.split(vector, linear.heights)
+        return functools.reduce(jnp.add, map(Rows.pull, kept, parts))[back]
+
+    matrix = functools.reduce(jnp.add, map(Rows.normal_matrix, kept))
+    return _tall_system(linear.pulled_by(pull), l2, scaling, matrix)._replace(pull=pull)
+
+
+def _matrix_of(linear: Linearization, terms: Sequence[Term]) -> jax.Array:
     pairs = zip(terms, linear.modes, strict=True)
-    matrix = functools.reduce(jnp.add, [normal_matrix(*pair, linear.params) for pair in pairs])
+    return functools.reduce(jnp.add, [normal_matrix(*pair, linear.params) for pair in pairs])
+
+
+def _tall_system(
+    linear: Linearization, l2: jax.Array | float, scaling: str, matrix: jax.Array
+) -> System:
     order: Any = column_order(linear.params)
     back: Any = np.argsort(order)
     if np.all(np.diff(order) > 0):
@@ -199,7 +225,7 @@ def _tall_system(
 
 
 def _wide_system(linear: Linearization, blocks: list[list[Block]], l2: jax.Array | float) -> System:
-    rows = [term.count * width for term, width in zip(linear.terms, linear.widths, strict=True)]
+    rows = linear.heights
     matrix = gram_matrix(blocks, rows, linear.dtype)
 
     def factorise(damping: jax.Array, is_free: Mask = None) -> Solve:

@@ -7,18 +7,20 @@ A large dense layer is a panel of its own, with a second symmetry: for rows `a �
 
 import itertools
 import math
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_ext.checks import PyTree
-from optax_ext.curvature.jacobian import Mode, columns, sum_over_rows
+from optax_ext.curvature.jacobian import Mode, columns, filled_blocks, sum_over_rows
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.kernels import stored
 from optax_ext.objectives.examples import Term
-from optax_ext.vectors import join
+from optax_ext.vectors import join, working_dtype
 
 # A chunk has enough rows for fast products, and few enough entries to stay in the cache.
 _CHUNK_ROWS = 1024
@@ -56,15 +58,57 @@ def column_order(params: PyTree) -> np.ndarray:
 
 def normal_matrix(term: Term, mode: Mode, params: PyTree) -> jax.Array:
     """The term's `JᵀJ`, in `column_order`. Only its upper triangle may be read."""
-    sizes = [leaf.size for leaf in jax.tree.leaves(params)]
-    rows = max(_CHUNK_ROWS, _CHUNK_ENTRIES // sum(sizes))
 
     def products(blocks: list[jax.Array | Outer]) -> _Products:
-        return _panel_products([blocks[leaf] for leaf in _largest_first(sizes)], sum(sizes))
+        return _products(_panels(blocks, params))
 
-    return _assemble(
-        sum_over_rows(products, term, mode, params, math.ceil(rows / term.width(params)))
-    )
+    return _assemble(sum_over_rows(products, term, mode, params, _chunk_length(term, params)))
+
+
+class Rows(NamedTuple):
+    """A term's `Jᵀ` in memory, in `column_order`, for many products with it.
+
+    Where the residuals hold derivatives of a network, to read it is several times as quick as to
+    propagate back.
+    """
+
+    panels: list[_Panel]  # With a leading axis of chunks. Zeros fill the last chunk.
+
+    @staticmethod
+    def of(term: Term, mode: Mode, params: PyTree) -> "Rows":
+        chunks = math.ceil(term.count / _chunk_length(term, params))
+        places = np.arange(chunks * math.ceil(term.count / chunks)).reshape(chunks, -1)
+        scale = term.scale(term.width(params), working_dtype(params))
+        examples = jax.tree.map(lambda leaf: leaf[places % term.count], term.examples)
+        return Rows(
+            jax.lax.map(
+                lambda chunk: _panels(filled_blocks(term, mode, params, *chunk), params),
+                (examples, scale * (places < term.count)),
+            )
+        )
+
+    def normal_matrix(self) -> jax.Array:
+        def added(total: _Products, panels: list[_Panel]) -> tuple[_Products, None]:
+            return optax.tree.add(total, _products(panels)), None
+
+        types = jax.eval_shape(_products, jax.tree.map(itemgetter(0), self.panels))
+        return _assemble(jax.lax.scan(added, optax.tree.zeros_like(types), self.panels)[0])
+
+    def pull(self, vector: jax.Array) -> jax.Array:
+        chunks, _, rows = jax.tree.leaves(self.panels)[0].shape
+        vectors = jnp.pad(vector, (0, chunks * rows - len(vector))).reshape(chunks, rows)
+
+        def product(panel: _Panel, vector: jax.Array) -> jax.Array:
+            if isinstance(panel, _Layer):
+                return jnp.ravel((panel.left * vector) @ panel.right.T)
+            return panel @ vector
+
+        return jnp.hstack([jax.vmap(product)(panel, vectors) for panel in self.panels]).sum(axis=0)
+
+
+def _chunk_length(term: Term, params: PyTree) -> int:
+    rows = max(_CHUNK_ROWS, _CHUNK_ENTRIES // optax.tree.size(params))
+    return math.ceil(rows / term.width(params))
 
 
 def _largest_first(sizes: list[int]) -> np.ndarray:
@@ -72,9 +116,14 @@ def _largest_first(sizes: list[int]) -> np.ndarray:
     return np.argsort(np.negative(sizes), kind="stable")
 
 
-def _panel_products(blocks: list[jax.Array | Outer], weights: int) -> _Products:
+def _panels(blocks: list[jax.Array | Outer], params: PyTree) -> list[_Panel]:
+    sizes = [leaf.size for leaf in jax.tree.leaves(params)]
+    leaves = [_transposed(blocks[leaf]) for leaf in _largest_first(sizes)]
+    return _cut(leaves, max(_PANEL_WIDTH, sum(sizes) // _PANELS))
+
+
+def _products(panels: list[_Panel]) -> _Products:
     """The parts of `JᵀJ`, in a form that can be added up over chunks."""
-    panels = _cut([_transposed(block) for block in blocks], max(_PANEL_WIDTH, weights // _PANELS))
     matrices = [_matrix(panel) for panel in panels]
     return [
         (_own_product(panel), [matrices[index] @ later.T for later in matrices[index + 1 :]])

@@ -102,6 +102,7 @@ def levenberg_marquardt(
         if not geodesic:
             raise ValueError("`corrections` refine a geodesic step. Leave `geodesic=False` out.")
     solver = checked_solver(scaling, jacobian, max_size, cg_steps, sketch)
+    solver = dataclasses.replace(solver, solves_often=bool(corrections))
     return LevenbergMarquardt(solver, initial_damping, corrections, geodesic).transformation()
 
 

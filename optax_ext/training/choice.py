@@ -18,7 +18,8 @@ from optax_ext.objectives.supervised import Supervised
 from optax_ext.second_order.gauss_newton import gauss_newton
 from optax_ext.second_order.levenberg_marquardt import levenberg_marquardt
 from optax_ext.second_order.methods import bfgs, kronecker_lbfgs, lbfgs, ssbroyden
-from optax_ext.sharding import with_automatic_axes
+from optax_ext.sharding import count_devices, with_automatic_axes
+from optax_ext.training.opening import after_soap
 from optax_ext.vectors import FORMULA_WEIGHTS, is_network, working_dtype
 
 type Choice = tuple[str, optax.GradientTransformation]
@@ -33,6 +34,9 @@ _DENSE_WEIGHTS = 3000
 _MATRIX_SIDE = 4096
 # Up to here, more pairs than usual save more steps than they cost, and take little memory.
 _LONG_MEMORY_WEIGHTS = 100_000
+# From so many examples on, or so many residuals of at least a tenth as many examples, mini-batches
+# teach a network more in the time of one pass over all of them.
+_MANY_EXAMPLES, _MANY_RESIDUALS = 20_000, 100_000
 _ADAM_RATE = 3e-3
 
 
@@ -43,8 +47,12 @@ def choose_optimizer(
     context: PyTree,
     batch_size: int | None,
     has_moving_points: bool = False,
+    may_open: bool = True,
 ) -> Choice:
-    """A method and its name, from the kind of objective, the sizes and the precision alone."""
+    """A method and its name, from the kind of objective, the sizes and the precision alone.
+
+    `may_open` allows a first stage on mini-batches, which knows neither bounds nor `resample`.
+    """
     weights = optax.tree.size(params)
     is_noisy = batch_size is not None and batch_size < max(map(len, jax.tree.leaves(batch)))
     if not isinstance(loss, Structured):
@@ -66,13 +74,18 @@ def choose_optimizer(
     is_layered = weights > _LAYERED_WEIGHTS and _has_cheap_layers(params, count)
     if not is_layered and not is_network(params):  # Each weight may have its own units.
         return _levenberg_marquardt(weights, count)
+    # The last digits of float64, and derivatives by the inputs, need what couples the layers.
+    is_double = working_dtype(params) == jnp.float64
+    is_exacting = weights <= _DENSE_WEIGHTS and (is_double or len(terms) > 1)
+    is_exacting &= not isinstance(loss, Supervised)
+    may_open &= is_layered and is_network(params) and not is_exacting
+    if may_open and _has_many_examples(batch, count):
+        return "soap, then kronecker_lbfgs", after_soap(kronecker_lbfgs())
     if isinstance(loss, Supervised):
         # The long steps of a dense matrix can saturate a classifier's units for good.
         return ("kronecker_lbfgs", kronecker_lbfgs()) if is_layered else _lbfgs(weights)
 
-    # The last digits of float64, and derivatives by the inputs, need what couples the layers.
-    is_double = working_dtype(params) == jnp.float64
-    if weights <= _DENSE_WEIGHTS and (is_double or len(terms) > 1 or not is_layered):
+    if is_exacting or (weights <= _DENSE_WEIGHTS and not is_layered):
         return "ssbroyden", ssbroyden()
     if not is_layered or (is_double and count <= _MATRIX_SIDE):
         return _levenberg_marquardt(weights, count)
@@ -111,6 +124,12 @@ def _has_cheap_layers(params: PyTree, residuals: int) -> bool:
     """Whether most weights are in matrices, which cost less to rotate than a gradient does."""
     sizes = [leaf.size for leaf in jax.tree.leaves(params) if leaf.ndim > 1]
     return sum(sizes) > optax.tree.size(params) / 2 and residuals >= 8 * max(sizes) ** 0.5
+
+
+def _has_many_examples(batch: PyTree, residuals: int) -> bool:
+    examples = max(map(len, jax.tree.leaves(batch)), default=0)
+    is_wide = residuals >= _MANY_RESIDUALS and examples >= _MANY_EXAMPLES // 10
+    return (examples >= _MANY_EXAMPLES or is_wide) and count_devices(batch) == 1
 
 
 def _lbfgs(weights: int) -> Choice:

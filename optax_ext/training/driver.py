@@ -78,7 +78,7 @@ class Driver:
 
     def _advance_to(self, until: int) -> tuple[int, int]:
         with _uninterrupted():
-            self.run = _advance(self.problem, self.run, until)
+            self.run = _advance(self.problem.stage(self.run.state), self.run, until)
             status = int(self.run.status)
         if status == SETTLED:
             self.run = loop.judged(self.problem, self.run)

@@ -216,7 +216,9 @@ def _rounds(problem: Problem, run: Run, until: Any) -> Run:
             )
         return _with_status(problem, run._replace(progress=progress, early_stopping=early_stopping))
 
-    return jax.lax.while_loop(lambda run: _goes_on(run, until), rest_of_round, run)
+    return jax.lax.while_loop(
+        lambda run: _goes_on(run, until) & problem.covers(run.state), rest_of_round, run
+    )
 
 
 def _is_open(problem: Problem, point: Point) -> jax.Array:

@@ -130,8 +130,9 @@ def minimize(
         traced_loss = objective.checked(params, batches, context, step_batch)
         traced_monitor = None if monitor is None else traced(monitor, (params,))
     if optimizer is None:
+        may_open = bounds is None and sampler is None
         name, optimizer = choose_optimizer(
-            traced_loss, params, batch, context, batch_size, has_moving_points
+            traced_loss, params, batch, context, batch_size, has_moving_points, may_open
         )
     method = method_for(optimizer, params, bounds)
     if isinstance(method, Link):

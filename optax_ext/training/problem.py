@@ -94,6 +94,14 @@ class Problem:
     def needs_gradient(self) -> bool:
         return not isinstance(self.method, Link) or self.method.needs_gradient
 
+    def stage(self, state: PyTree) -> "Problem":
+        if not isinstance(self.method, Link):
+            return self
+        return dataclasses.replace(self, method=self.method.stage(state))
+
+    def covers(self, state: PyTree) -> Any:
+        return not isinstance(self.method, Link) or self.method.covers(state)
+
     def bound(self, batch: PyTree) -> BoundLoss:
         return BoundLoss(self.loss, batch, self.context, box=self.box)
 

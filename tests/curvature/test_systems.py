@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optax_ext as ox
-from optax_ext.curvature import wide
+from optax_ext.curvature import tall, wide
 from optax_ext.curvature.jacobian import Linearization
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.flax import MLP
@@ -89,6 +89,29 @@ def test_chunks_that_do_not_divide_the_examples(count, x64):
 
     step = first_step(ox.least_squares(function), params, batch, geodesic=False)
     assert relative_error(step, -np.linalg.solve(damped, jacobian.T @ residuals)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    "name", ["laplacian", pytest.param("linen, three outputs", marks=pytest.mark.thorough)]
+)
+def test_kept_rows_give_the_products_of_plain_autodiff(name, dtype, monkeypatch):
+    monkeypatch.setattr(tall, "_chunk_length", lambda *_: 16)
+    function, params, shapes = MODELS[name](dtype)
+    batch = examples(shapes, 37, dtype)
+    (term,) = ox.least_squares(function).squares_at(params, batch, None)
+    rows = jax.jacrev(lambda p: jax.vmap(function, (None, 0))(p, batch).ravel())(params)
+    jacobian = np.hstack([np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(rows)])
+    jacobian = jacobian[:, tall.column_order(params)] / len(jacobian) ** 0.5
+    vector = random_tree([(len(jacobian),)], dtype)[0]
+
+    @jax.jit
+    def products(params):
+        kept = tall.Rows.of(term, "reverse", params)
+        return jnp.triu(kept.normal_matrix()), kept.pull(vector)
+
+    matrix, pulled = products(params)
+    assert relative_error(matrix, np.triu(jacobian.T @ jacobian)) < TOLERANCE[dtype]
+    assert relative_error(pulled, vector @ jacobian) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(("jacobian", "mode"), [("auto", "forward"), ("reverse", "reverse")])

@@ -62,6 +62,11 @@ def test_the_choice_follows_the_sizes(loss, weights, examples, batch_size, metho
         ("supervised", np.float32, 1000, 1000, "lbfgs"),
         ("supervised", np.float64, 1010, 1000, "kronecker_lbfgs"),
         ("plain", np.float32, 5000, 1000, "lbfgs"),
+        ("squares", np.float32, 1010, 19_999, "kronecker_lbfgs"),
+        ("squares", np.float32, 1010, 20_000, "soap, then kronecker_lbfgs"),
+        ("supervised", np.float64, 1010, 20_000, "soap, then kronecker_lbfgs"),
+        ("two terms", np.float32, 3010, 20_000, "soap, then kronecker_lbfgs"),
+        ("squares", np.float64, 3000, 20_000, "ssbroyden"),
     ],
 )
 def test_the_choice_for_a_network(loss, dtype, weights, examples, method, x64):
