@@ -104,10 +104,13 @@ def _with_few_rows(term: Term, mode: Mode, params: PyTree) -> tuple[Term, Mode]:
         return term, mode
     signs = random_signs((_ROWS_PER_EXAMPLE, width)) / width**0.5
 
-    def sums(params: PyTree, example: PyTree) -> jax.Array:
-        return jnp.sum(signs * term.example_residuals(params, example), axis=1)
+    def sums(params: PyTree, flipped_example: tuple[PyTree, jax.Array]) -> jax.Array:
+        example, flips = flipped_example
+        return jnp.sum(signs * (flips * term.example_residuals(params, example)), axis=1)
 
-    return dataclasses.replace(term, example_residuals=sums), mode
+    # With the same sums for all examples, the other directions of the outputs would seem flat.
+    flips = jax.random.rademacher(jax.random.key(1), (term.count, width), jnp.int8)
+    return dataclasses.replace(term, example_residuals=sums, examples=(term.examples, flips)), mode
 
 
 def _first_blocks(term: Term, mode: Mode, params: PyTree) -> list[Block]:

@@ -77,3 +77,14 @@ def test_it_finds_a_penalised_classifier_with_a_frozen_bias(x64):
 def test_a_plain_loss_is_refused():
     with pytest.raises(TypeError, match=r"ox\.least_squares"):
         ox.minimize(lambda w: w**2, 1.0, ox.kronecker_lbfgs())
+
+
+def test_many_outputs_are_fitted_in_few_steps():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 6)).astype("f")
+    y = 1e-4 * rng.normal(size=(300, 48)).astype("f")
+    loss = ox.least_squares(lambda w, row: row[0] @ w - row[1])
+    result = ox.minimize(
+        loss, np.zeros((6, 48), "f"), ox.kronecker_lbfgs(), batch=(x, y), max_steps=10
+    )
+    np.testing.assert_allclose(result.params, np.linalg.lstsq(x, y)[0], atol=2e-7)

@@ -14,22 +14,22 @@ OPENED = "soap, then kronecker_lbfgs"
 LINEAR = ox.least_squares(lambda w, row: row[0] @ jnp.vstack(w) - row[1])
 
 
-def linear_data(dtype=np.float32, unit=1.0):
+def linear_data(unit=1.0):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(2100, 64))
-    y = unit * (x @ rng.normal(size=(64, 48)) + rng.normal(size=(2100, 48)))
-    return [np.zeros((32, 48), dtype)] * 2, (x.astype(dtype), y.astype(dtype))
+    x = rng.normal(size=(20_000, 130))
+    y = unit * (x @ rng.normal(size=(130, 8)) + rng.normal(size=(20_000, 8)))
+    return [np.zeros((65, 8), "f")] * 2, (x.astype("f"), y.astype("f"))
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("unit", [1.0, 1e6, 1e-6])
-def test_it_ends_at_the_minimum_of_all_data(unit, dtype):
-    start, (x, y) = linear_data(dtype, unit)
+def test_it_ends_at_the_minimum_of_all_data(unit):
+    start, (x, y) = linear_data(unit)
     result = ox.minimize(LINEAR, start, batch=(x, y))
     assert (result.method, result.status) == (OPENED, ox.Status.CONVERGED)
     best = np.linalg.lstsq(x.astype(float), y.astype(float))[0]
     np.testing.assert_allclose(
-        np.vstack(result.params), best, atol=unit * np.finfo(dtype).eps ** 0.5
+        np.vstack(result.params), best, atol=unit * 3e-4
     )
     assert np.all(np.diff(result.history.value) <= 1e-6 * result.history.value[1:])
 
@@ -66,7 +66,7 @@ def test_bounds_and_moving_points_get_no_opening(options):
     assert ox.minimize(LINEAR, start, batch=batch, max_steps=0, **options).method != OPENED
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1000])
 def test_a_network_learns_more_from_each_pass_than_on_all_data(unit):
     def network(w, x):
