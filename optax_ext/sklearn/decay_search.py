@@ -20,6 +20,7 @@ from optax_ext.sklearn.task import Fit, Task
 
 _RATE, _AVERAGING = 0.05, 0.1
 _STAGES, _FIRST_DECAY, _LAST_DECAY = 10, 3.0, 0.1
+_WEAK_DECAYS, _WEAK_SHARE, _WEAK_GAIN = (0.03, 0.01, 0.003), 0.3, 0.9
 # Decay alone lets a network fit noise once the rate has fallen. So a strong one comes with a
 # penalty, whose `alpha` is this many times its square. On few rows it would crush a network.
 _PENALTY, _FEW_ROWS = 1.5, 200
@@ -53,7 +54,7 @@ def search_decay(task: Task, starts: list[Layers], splits: list[Split]) -> Fit:
     stage, left = _Stage(list(map(_start, starts)), _LAST_DECAY, 0, math.inf), steps
     if len(splits[0].validation):
         stage = _best_stage(task, stage, splits, math.ceil(steps / (1 + _FINISH)))
-        left = min(round(_FINISH * stage.step), steps - stage.step)
+        left = min(round(_FINISH * stage.step), (task.max_iter or math.inf) - stage.step)
 
     rates, everything = np.linspace(_RATE, 0, left, endpoint=False), np.arange(len(task.rows.x))
     members = [
@@ -82,6 +83,12 @@ def _best_stage(task: Task, start: _Stage, splits: list[Split], steps: int) -> _
     # Where the pattern has no linear part, the first decays may have killed the units.
     if best.held_out_loss > _GOOD_PROGRESS * first.held_out_loss:
         return min(best, after(start, _LAST_DECAY, steps), key=_BY_LOSS)
+    # Data with little noise want still less. That takes steps beyond the plan.
+    for decay in _WEAK_DECAYS if task.max_iter is None and best is stage else ():
+        stage = after(stage, decay, round(_WEAK_SHARE * steps))
+        if stage.held_out_loss > _WEAK_GAIN * best.held_out_loss:
+            break
+        best = stage
     return best
 
 
