@@ -222,3 +222,11 @@ def test_a_resample_that_ignores_its_key_is_refused():
     rng, loss = np.random.default_rng(0), ox.least_squares(lambda w, x: w - x)
     with pytest.raises(ValueError, match="draws without its key"):
         ox.minimize(loss, 0.0, resample=lambda key: rng.normal(size=8))
+
+
+def test_columns_by_name_need_a_dict():
+    frame = pd.DataFrame({"x": [1.0, 2.0], "y": [2.0, 4.0]})
+    loss = ox.least_squares(lambda w, row: w * row["x"] - row["y"])
+    with pytest.raises(TypeError, match=r"pass `dict\(frame\)`"):
+        loss(1.0, frame)
+    assert loss(1.0, dict(frame)) == 2.5

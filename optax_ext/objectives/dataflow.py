@@ -102,6 +102,7 @@ class Call:
         trace, constants = function.find(
             weights, example_type(data) if per_example else data, *context
         )
+        self.function, self.arguments = function, (weights, data, context)
         self._groups = constants, weights, data, context
         self._leaves = jax.tree.leaves(self._groups)
         start, middle, end, _ = np.cumsum([len(jax.tree.leaves(x)) for x in self._groups]).tolist()
@@ -111,6 +112,11 @@ class Call:
             _graphs[trace] = _graph(trace.program)
         self.nodes, self.outputs = _graphs[trace]
         self._values: dict[Node, np.ndarray | None] = {}
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether the function can be run now, as all its arrays have values."""
+        return not any(map(_is_away, self._leaves))
 
     def is_given(self, node: Node) -> bool:
         """Whether it is made of the user's arrays, and not of the weights."""
@@ -186,11 +192,14 @@ class Call:
         return None if any(x is None for x in operands) else _applied(node, *operands)
 
 
-def _on_host(leaf: Any, rows: Any, node: Node) -> np.ndarray | None:
-    is_away = isinstance(leaf, jax.core.Tracer | jax.Ref | jax.core.ShapedArray | None) or (
+def _is_away(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer | jax.Ref | jax.core.ShapedArray | None) or (
         isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
     )
-    if is_away or not isinstance(node.dtype, np.dtype):
+
+
+def _on_host(leaf: Any, rows: Any, node: Node) -> np.ndarray | None:
+    if _is_away(leaf) or not isinstance(node.dtype, np.dtype):
         return None
     return np.asarray(leaf).reshape(rows, *node.shape)
 

@@ -20,6 +20,7 @@ from optax_ext.objectives.calling import (
     taken_keywords,
     user_function,
 )
+from optax_ext.objectives.coarseness import check_coarseness
 from optax_ext.objectives.dataflow import Call
 from optax_ext.objectives.differences import check_differences
 from optax_ext.objectives.examples import Term
@@ -62,6 +63,7 @@ class Objective:
                 check_integers(each)
                 check_differences(each)
                 check_phases(each)
+                check_coarseness(each)
         return loss
 
     def traced(self, params: PyTree, batches: Sequence[PyTree], context: PyTree) -> Self:

@@ -31,10 +31,13 @@ def check_shapes(call: Call) -> None:
 
 @contextlib.contextmanager
 def blaming_rows(batches: Mapping[str, PyTree]) -> Iterator[None]:
-    """Explains the failure of a function that was given a list of rows."""
+    """Explains the failure of a function that was given a list of rows, or a data frame."""
     try:
         yield
     except (TypeError, ValueError) as error:
+        if "string indexing" in str(error):
+            advice = "A data frame becomes a matrix. To read columns by name, pass `dict(frame)`."
+            raise TypeError(f"{error}\n{advice}") from error
         for name, batch in batches.items():
             for path, part in jax.tree.leaves_with_path(batch, is_leaf=_looks_like_rows):
                 if _looks_like_rows(part):

@@ -41,6 +41,10 @@ def line(w, e):
     return w * e[0] - e[1]
 
 
+def looped_sine(x):
+    return jax.lax.fori_loop(0, 2, lambda _, x: jnp.sin(x), x)
+
+
 def unpacking_line(w, e):
     t, y = e
     return w * t - y
@@ -91,6 +95,22 @@ REFUSED = {
     ),
     "a phase": (lambda: fit(lambda w, t: w * jnp.sin(t - 1.7e9), STAMPS), "`sin` of `batch`"),
     "a fitted frequency": (lambda: fit(lambda w, t: jnp.cos(w * t / 60), STAMPS), "`cos` of"),
+    "a phase behind a matrix product": (
+        lambda: fit(lambda w, x: jnp.sin(x @ jnp.stack([w, w])), np.c_[STAMPS, T]),
+        "`batch` more finely.*steps of up to 128",
+    ),
+    "a phase in a loop, times a zero weight": (
+        lambda: ox.least_squares(lambda w, t: w * looped_sine(t - 1.7e9))(0.0, STAMPS),
+        "more finely",
+    ),
+    "a phase in the loop of a plain loss": (
+        lambda: plain(lambda w, t: jnp.mean((w - looped_sine(t)) ** 2), STAMPS),
+        "more finely",
+    ),
+    "a phase in a loop, under jit": (
+        lambda: jax.jit(lambda: fit(lambda w, t: w * looped_sine(t), STAMPS))(),
+        "more finely",
+    ),
     "seconds of a minute": (lambda: fit(lambda w, t: w * (t % 60), STAMPS), "`rem` of"),
     "a narrow peak": (
         lambda: fit(lambda w, t: jnp.exp(-(((t - 1.7e9) / (100 * w)) ** 2)), STAMPS),
@@ -256,6 +276,10 @@ ACCEPTED = {
     ),
     "a long loop over integers": (lambda: fit(counted_up, BITS), mean_square(BITS + 400)),
     "unused time stamps": (lambda: fit(line, (T, 0 * T, 1.7e9 + T, 2**40 + BITS)), mean_square(T)),
+    "an exact fit to large numbers": (
+        lambda: 1 + fit(lambda w, e: 1e-9 * line(w, e), (STAMPS, STAMPS)),
+        1,
+    ),
     "a yearly cycle": (
         lambda: fit(lambda w, t: w + 1e-3 * jnp.sin(t / 5e6), STAMPS),
         mean_square(1 + 1e-3 * np.sin(STAMPS / 5e6)),

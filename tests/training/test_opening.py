@@ -28,9 +28,7 @@ def test_it_ends_at_the_minimum_of_all_data(unit):
     result = ox.minimize(LINEAR, start, batch=(x, y))
     assert (result.method, result.status) == (OPENED, ox.Status.CONVERGED)
     best = np.linalg.lstsq(x.astype(float), y.astype(float))[0]
-    np.testing.assert_allclose(
-        np.vstack(result.params), best, atol=unit * 3e-4
-    )
+    np.testing.assert_allclose(np.vstack(result.params), best, atol=unit * 3e-4)
     assert np.all(np.diff(result.history.value) <= 1e-6 * result.history.value[1:])
 
 
