@@ -1,9 +1,10 @@
 """Networks of the sizes that users train, in float32, each with its error on unseen points.
 
-Only the three surrogates had a part in choosing our defaults.
+The last three were made up after our defaults had been chosen on the rest.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,9 +25,12 @@ def _error(predict: Function, inputs: Any, known: Any) -> Callable[[Layers], jax
     return lambda w: jnp.linalg.norm(predict_all(w, inputs) - known) / np.linalg.norm(known)
 
 
-def _surrogate(x: np.ndarray, y: np.ndarray, hidden: Sequence[int], seed: int) -> Task:
-    task = regression(x[_TEST_ROWS:], y[_TEST_ROWS:], hidden, seed)
-    return dataclasses.replace(task, error=_error(network, x[:_TEST_ROWS], y[:_TEST_ROWS]))
+def _surrogate(
+    x: np.ndarray, y: np.ndarray, hidden: Sequence[int], seed: int, activation: str = "tanh"
+) -> Task:
+    task = regression(x[_TEST_ROWS:], y[_TEST_ROWS:], hidden, seed, activation=activation)
+    predict = functools.partial(network, activation=activation)
+    return dataclasses.replace(task, error=_error(predict, x[:_TEST_ROWS], y[:_TEST_ROWS]))
 
 
 def _inputs(rows: int, columns: int) -> np.ndarray:
@@ -181,4 +185,49 @@ def kovasznay(seed: int) -> Task:
             "edge": _edge(seed, [(0, -0.5), (0, 1), (1, -0.5), (1, 1.5)], *corners),
         },
         error=_error(network, tests, jax.vmap(exact)(tests)),
+    )
+
+
+def borehole(seed: int) -> Task:
+    """The flow of water between two aquifers, in logarithms and as it is, on a GELU network."""
+    x = _inputs(30_000, 6)
+    radius, reach, upper, head, length, conductivity = (
+        middle * (1 + spread * column)
+        for middle, spread, column in zip(
+            [0.1, 2e4, 9e4, 290, 1400, 1.1e4], [0.5, 0.99, 0.3, 0.4, 0.2, 0.1], x.T, strict=True
+        )
+    )
+    log = np.log(reach / radius)
+    flow = upper * head / (log * (1 + upper / 90) + 2 * length * upper / (radius**2 * conductivity))
+    y = np.stack([flow, np.log(flow)], axis=1)
+    return _surrogate(x, (y - y.mean(axis=0)) / y.std(axis=0), [96, 96], seed, "gelu")
+
+
+def ripples(seed: int) -> Task:
+    """The interference of three sources in a plane, on a network of sines."""
+    x = 4 * _inputs(40_000, 2)
+    distances = np.linalg.norm(x[:, None] - np.array([[5, 0], [-3, 5], [-2, -6]]), axis=2)
+    y = np.sum(np.cos(3 * distances) / distances**0.5, axis=1, keepdims=True)
+    return _surrogate(x, y, [48, 48, 48], seed, "sin")
+
+
+def convection(seed: int) -> Task:
+    """`u_t + 6 u_x = 0` from a periodic bump. Networks tend to fade to a constant."""
+    corners = [0, -1], [1, 1]
+
+    def exact(point: Any) -> jax.Array:
+        return jnp.exp(jnp.sin(jnp.pi * (point[1] - 6 * point[0]))) - 1
+
+    def u(layers: Layers, point: jax.Array) -> jax.Array:
+        return equations.solution(layers, *point)
+
+    def transport(layers: Layers, point: jax.Array) -> jax.Array:
+        return jax.jvp(lambda at: u(layers, at), (point,), (jnp.array([1.0, 6.0]),))[1] / 20
+
+    tests = _points(99, _TEST_ROWS, *corners)
+    return Task(
+        random_layers([3, 64, 64, 64, 1], seed, "f"),
+        {"inside": transport, "start": lambda layers, point: u(layers, point) - exact(point)},
+        {"inside": _points(seed, _POINTS, *corners), "start": _edge(seed, [(0, 0)], *corners)},
+        error=_error(u, tests, jax.vmap(exact)(tests)),
     )

@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 Figures = dict[str, Any]
 
 # A solver that needs more fails alone, and does not take the machine down.
@@ -40,7 +42,8 @@ class Suite:
 
 def measure_here(suite: Suite, case: str, solver: str, seed: int, limit: float) -> None:
     """The child's side: prints the figures, or why there are none, as the last line."""
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    if jax.default_backend() == "cpu":  # A GPU's driver reserves far more addresses.
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
     try:
         figures = suite.measure(case, solver, seed, limit)
         figures["gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -25,6 +25,9 @@ CASES: dict[str, Callable[[int], Task]] = {
     "wide Allen-Cahn": large_tasks.wide_allen_cahn,
     "front": large_tasks.front,
     "Kovasznay": large_tasks.kovasznay,
+    "borehole": large_tasks.borehole,
+    "ripples": large_tasks.ripples,
+    "convection": large_tasks.convection,
 }
 # At a rate of one. No package has SOAP for JAX, so ours stands in with the paper's defaults.
 PEERS = {"SOAP": ox.soap(1.0), "Muon": optax.contrib.muon(1.0), "Adam": optax.adam(1.0)}

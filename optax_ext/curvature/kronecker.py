@@ -26,10 +26,10 @@ from optax_ext.curvature.jacobian import (
 )
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.objectives.examples import Term
+from optax_ext.sizes import sizes
 from optax_ext.vectors import flatten, random_signs, split
 
 _SAMPLE_ROWS = 8192  # Enough to find the axes.
-_CHUNK_ENTRIES = 2**22
 # An example with more residuals than this stands in with that many random sums of them.
 _ROWS_PER_EXAMPLE = 32
 
@@ -88,8 +88,8 @@ def kronecker_estimate(
             return list(map(of_block, map(_as_matrices, blocks, shapes), settings))
 
         def of_term(term: Term, mode: Mode) -> PyTree:
-            length, wanted = max(1, _CHUNK_ENTRIES // entries), rows / term.width(params)
-            return sum_over_rows(of_blocks, term, mode, params, length, wanted)
+            length = max(1, sizes().kronecker_entries // entries)
+            return sum_over_rows(of_blocks, term, mode, params, length, rows / term.width(params))
 
         return functools.reduce(optax.tree.add, [of_term(*pair) for pair in terms])
 

@@ -21,6 +21,7 @@ from optax_ext.curvature.tall import Rows, column_order, normal_matrix
 from optax_ext.curvature.wide import gram_matrix, is_cheaper_factored
 from optax_ext.objectives.examples import Term
 from optax_ext.sharding import count_devices
+from optax_ext.sizes import sizes
 from optax_ext.vectors import divide, dot, norm, plus_diagonal, random_signs, unflatten
 
 type Scaling = Literal["identity", "marquardt"]
@@ -29,7 +30,6 @@ type Mask = jax.Array | None
 
 CG_STEPS = 12
 _MAX_SIDE = 2048  # The axes of a wider layer cost more than they save.
-_MAX_KEPT_ENTRIES = 2**25  # Of a Jacobian in memory.
 _PARALLEL = 8  # Columns whose angle is less than this many epsilons.
 _PATIENCE = 16  # A solve that keeps gaining may take this many times `cg_steps`.
 
@@ -135,7 +135,7 @@ def orthogonal_system(
         jnp.sum(diagonal),
         metric,
         (diagonal + l2) / metric,
-        lambda sizes: norm(jnp.hypot(lengths, l2**0.5) * sizes),
+        lambda amounts: norm(jnp.hypot(lengths, l2**0.5) * amounts),
         lambda shift: _effective_size(triangle.T @ triangle, shift),
         has_squares=False,
     )
@@ -173,7 +173,7 @@ def _sketched_system(
 
 def _has_room_for_rows(linear: Linearization) -> bool:
     is_on_one_device = count_devices([term.examples for term in linear.terms]) == 1
-    return is_on_one_device and linear.residuals.size * linear.weights.size <= _MAX_KEPT_ENTRIES
+    return is_on_one_device and linear.residuals.size * linear.weights.size <= sizes().kept_entries
 
 
 def _system_with_rows(linear: Linearization, l2: jax.Array | float, scaling: str) -> System:
@@ -211,8 +211,8 @@ def _tall_system(
         solve_ordered = _cholesky_solver(part, shift)
         return lambda rhs: solve_ordered(_masked(is_free, rhs.whole(linear))[order])[back]
 
-    def typical_change(sizes: jax.Array) -> jax.Array:
-        return norm(jnp.sqrt(diagonal + l2) * sizes[order])
+    def typical_change(amounts: jax.Array) -> jax.Array:
+        return norm(jnp.sqrt(diagonal + l2) * amounts[order])
 
     return System(
         factorise,
@@ -261,9 +261,11 @@ def _wide_system(linear: Linearization, blocks: list[list[Block]], l2: jax.Array
 
         return solve
 
-    def typical_change(sizes: jax.Array) -> jax.Array:
-        scale = norm(sizes)
-        squares = unflatten(divide(sizes, scale) ** 2, optax.tree.cast(linear.params, linear.dtype))
+    def typical_change(amounts: jax.Array) -> jax.Array:
+        scale = norm(amounts)
+        squares = unflatten(
+            divide(amounts, scale) ** 2, optax.tree.cast(linear.params, linear.dtype)
+        )
         parts = zip(jax.tree.map(jnp.square, blocks), rows, strict=True)
         return scale * jnp.sqrt(l2 + sum(multiply(part, squares, n).sum() for part, n in parts))
 
@@ -311,8 +313,9 @@ def _matrix_free_system(
     def factorise(damping: jax.Array, is_free: Mask = None) -> Solve:
         return lambda rhs: solve_shifted(l2 + damping * metric, rhs.whole(linear), is_free)
 
-    def typical_change(sizes: jax.Array) -> jax.Array:
-        return jnp.hypot(norm(push(sizes * random_signs(sizes.shape))), l2**0.5 * norm(sizes))
+    def typical_change(amounts: jax.Array) -> jax.Array:
+        image = push(amounts * random_signs(amounts.shape))
+        return jnp.hypot(norm(image), l2**0.5 * norm(amounts))
 
     def effective_size(shift: jax.Array) -> jax.Array:
         # Hutchinson's estimate. One probe is off by about the square root of the result.

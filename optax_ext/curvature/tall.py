@@ -20,14 +20,10 @@ from optax_ext.curvature.jacobian import Mode, columns, filled_blocks, sum_over_
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.kernels import stored
 from optax_ext.objectives.examples import Term
+from optax_ext.sizes import sizes
 from optax_ext.vectors import join, working_dtype
 
-# A chunk has enough rows for fast products, and few enough entries to stay in the cache.
-_CHUNK_ROWS = 1024
-_CHUNK_ENTRIES = 2**19
-# Narrower panels, or more of them, lose more in speed than they save in work.
-_PANEL_WIDTH = 128
-_PANELS = 6
+_PANELS = 6  # More of them lose more in speed than they save in work.
 
 
 class _Layer(NamedTuple):
@@ -51,9 +47,9 @@ type _Products = list[tuple[jax.Array | _Quarter, list[jax.Array]]]
 
 def column_order(params: PyTree) -> np.ndarray:
     """For each column of `normal_matrix`, the place of its weight in the flat vector."""
-    sizes = [leaf.size for leaf in jax.tree.leaves(params)]
-    places = np.split(np.arange(sum(sizes), dtype=np.int32), np.cumsum(sizes)[:-1])
-    return np.concatenate([places[leaf] for leaf in _largest_first(sizes)])
+    ends = np.cumsum([leaf.size for leaf in jax.tree.leaves(params)])
+    places = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
+    return np.concatenate([places[leaf] for leaf in _largest_first(params)])
 
 
 def normal_matrix(term: Term, mode: Mode, params: PyTree) -> jax.Array:
@@ -107,19 +103,18 @@ class Rows(NamedTuple):
 
 
 def _chunk_length(term: Term, params: PyTree) -> int:
-    rows = max(_CHUNK_ROWS, _CHUNK_ENTRIES // optax.tree.size(params))
+    rows = max(sizes().chunk_rows, sizes().chunk_entries // optax.tree.size(params))
     return math.ceil(rows / term.width(params))
 
 
-def _largest_first(sizes: list[int]) -> np.ndarray:
+def _largest_first(params: PyTree) -> np.ndarray:
     # The small leaves end up side by side, and make one panel in place of many thin ones.
-    return np.argsort(np.negative(sizes), kind="stable")
+    return np.argsort([-leaf.size for leaf in jax.tree.leaves(params)], kind="stable")
 
 
 def _panels(blocks: list[jax.Array | Outer], params: PyTree) -> list[_Panel]:
-    sizes = [leaf.size for leaf in jax.tree.leaves(params)]
-    leaves = [_transposed(blocks[leaf]) for leaf in _largest_first(sizes)]
-    return _cut(leaves, max(_PANEL_WIDTH, sum(sizes) // _PANELS))
+    leaves = [_transposed(blocks[leaf]) for leaf in _largest_first(params)]
+    return _cut(leaves, max(sizes().panel_width, optax.tree.size(params) // _PANELS))
 
 
 def _products(panels: list[_Panel]) -> _Products:

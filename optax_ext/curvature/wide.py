@@ -17,8 +17,9 @@ import numpy as np
 from optax_ext.curvature.jacobian import Block, columns
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.sharding import count_devices, replicated, spread
+from optax_ext.sizes import sizes
 
-_STRIPS, _STRIP_ROWS = 3, 200
+_STRIPS = 3
 _FEW_TERMS, _FEW_LAYERS = 6, 8
 _SMALL_LEAF = 64  # Columns that may be filled with zeros for a term that does not use them.
 
@@ -79,7 +80,7 @@ def _gram_of_pairs(terms: list[list[Block]], rows: list[int], dtype: np.dtype) -
 
 def _strips(blocks: list[Block], rows: int) -> list[tuple[list[Block], int]]:
     """Groups of rows with their counts. XLA has no symmetric product, but each pair needs one."""
-    if rows < _STRIPS * _STRIP_ROWS or count_devices(blocks) > 1:
+    if rows < _STRIPS * sizes().strip_rows or count_devices(blocks) > 1:
         return [(blocks, rows)]
     edges = itertools.pairwise(rows * strip // _STRIPS for strip in range(_STRIPS + 1))
     return [

@@ -15,13 +15,9 @@ from jax.extend.core import primitives
 from optax_ext.checks import PyTree, Scalar
 from optax_ext.jaxprs import bind, equations, interpret, jit_body
 from optax_ext.sharding import count_devices, on_each_device, replicated, spread, traced_type
+from optax_ext.sizes import sizes
 
-# Larger batches go through the model in chunks of this size, and are recomputed on the way back,
-# so that no derivative holds the activations of all examples.
-_EXAMPLES_AT_ONCE = 32_768
-
-# A layer of up to this width is narrow, in a batch of at least so many examples.
-_MAX_WIDTH, _MIN_EXAMPLES = 31, 256
+_MIN_EXAMPLES = 256  # For a narrow layer to gain from its own layout.
 # Their rules for `vmap` move the examples to the front, unless all operands have one shape.
 _BROADCASTING = {
     getattr(primitives, f"{name}_p") for name in ("add", "sub", "mul", "div", "max", "min")
@@ -100,11 +96,15 @@ def count_examples(batch: PyTree, name: str = "batch") -> int:
 
 
 def map_examples(function: Callable[[PyTree], PyTree], examples: PyTree, count: int) -> PyTree:
-    """The results for each example, stacked."""
-    devices = count_devices(examples)
-    if count > _EXAMPLES_AT_ONCE * devices:
+    """The results for each example, stacked.
+
+    A large batch goes through in chunks, which are recomputed on the way back, so that no
+    derivative holds the activations of all examples.
+    """
+    devices, at_once = count_devices(examples), sizes().examples_at_once
+    if count > at_once * devices:
         share = math.ceil(count / devices)
-        even_length = share // math.ceil(share / _EXAMPLES_AT_ONCE)
+        even_length = share // math.ceil(share / at_once)
         return map_in_chunks(jax.checkpoint(function), examples, count, even_length)
     if devices == 1:
         return _map_narrow(function, examples, count)
@@ -234,8 +234,8 @@ def _is_narrow(jaxpr: core.Jaxpr) -> bool:
     if _is_opaque(jaxpr):
         return False
     layers = (eqn for eqn in _equations(jaxpr) if eqn.primitive is primitives.dot_general_p)
-    shapes = list(map(_shape, layers))
-    return bool(shapes) and all(len(s) <= 1 and math.prod(s) <= _MAX_WIDTH for s in shapes)
+    shapes, width = list(map(_shape, layers)), sizes().narrow_width
+    return bool(shapes) and all(len(s) <= 1 and math.prod(s) <= width for s in shapes)
 
 
 def _shape(eqn: Any) -> tuple[int, ...]:

@@ -23,6 +23,7 @@ from optax_ext.objectives.examples import map_on_last_axis
 from optax_ext.objectives.least_squares import LeastSquares
 from optax_ext.second_order import lockstep
 from optax_ext.sharding import is_on_mesh
+from optax_ext.sizes import sizes
 from optax_ext.training import loop
 from optax_ext.training.problem import Problem
 from optax_ext.training.result import Status
@@ -30,7 +31,7 @@ from optax_ext.vectors import FORMULA_WEIGHTS, flatten, unflatten, working_dtype
 from optax_ext.verdict.site import least_gain
 
 _MAX_RESIDUALS = 1024
-_CHUNK_ENTRIES, _FEWEST_IN_CHUNK = 2**15, 64  # Of the Jacobians, so that they stay in the cache.
+_FEWEST_IN_CHUNK = 64
 _FEWEST_FITS = 32  # Fewer do not repay the compiling.
 
 type _Member = tuple[Problem, PyTree]  # With its start.
@@ -98,7 +99,8 @@ def _together(count: int, is_batched: list[PyTree], members: _Member) -> tuple[l
     if count < _FEWEST_FITS or not size <= residuals <= _MAX_RESIDUALS:
         runs = jax.vmap(lambda own: _alone(member(own)))(varying)
     else:
-        chunks = math.ceil(count / max(_FEWEST_IN_CHUNK, _CHUNK_ENTRIES // (size * residuals)))
+        fitting = sizes().lockstep_entries // (size * residuals)
+        chunks = math.ceil(count / max(_FEWEST_IN_CHUNK, fitting))
         length = math.ceil(count / chunks / 16) * 16
         # The last chunk is filled up with copies of the first fits.
         places = jnp.arange(math.ceil(count / length) * length).reshape(-1, length) % count

@@ -20,8 +20,9 @@ from optax_ext.first_order.rule import widened
 from optax_ext.first_order.soap import scale_by_soap
 from optax_ext.link import Declaration, Inputs, Link, as_method, declaration
 from optax_ext.objectives.objective import BoundLoss
+from optax_ext.sizes import sizes
 
-_BATCH, _LEAST_BATCHES = 256, 32  # In one step.
+_LEAST_BATCHES = 32  # In one step.
 _RATE = 0.08  # Over the root of the layers' width.
 _WARM_UP = 30  # Batches.
 _RECENCY = 10  # The average weighs batch t by about this power of t.
@@ -151,11 +152,12 @@ def _after_batches(
     loss: BoundLoss, params: PyTree, attempt: Attempt, rate: jax.Array, key: jax.Array
 ) -> Attempt:
     counts = set(map(len, jax.tree.leaves(loss.batch)))  # Terms may have sets of different sizes.
-    batches = max(_LEAST_BATCHES, math.ceil(max(counts) / _BATCH))
-    rows = {n: jax.random.randint(key, (batches, _BATCH), 0, n) for n in counts if n > _BATCH}
+    size = sizes().mini_batch
+    batches = max(_LEAST_BATCHES, math.ceil(max(counts) / size))
+    rows = {n: jax.random.randint(key, (batches, size), 0, n) for n in counts if n > size}
 
     # Targets in large units need large weights, which steps of one size would take long to reach.
-    sizes = jax.tree.map(lambda w: jnp.fmax(1, jnp.sqrt(jnp.mean(w**2))), widened(params))
+    scales = jax.tree.map(lambda w: jnp.fmax(1, jnp.sqrt(jnp.mean(w**2))), widened(params))
 
     def step(attempt: Attempt, rows: dict[int, jax.Array]) -> tuple[Attempt, None]:
         batch = jax.tree.map(lambda x: x[rows[len(x)]] if len(x) in rows else x, loss.batch)
@@ -167,7 +169,7 @@ def _after_batches(
         )
         direction, soap = _SOAP.update(grad, attempt.soap)
         warmth = jnp.minimum(soap.steps / _WARM_UP, 1)
-        lead = optax.tree.add_scale(attempt.lead, -rate * warmth, optax.tree.mul(sizes, direction))
+        lead = optax.tree.add_scale(attempt.lead, -rate * warmth, optax.tree.mul(scales, direction))
         share = (_RECENCY + 1) / (_RECENCY + soap.steps)
         mean = optax.incremental_update(lead, attempt.mean, share)
         new = attempt._replace(lead=lead, mean=mean, soap=soap)

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optax_ext as ox
-from optax_ext.curvature import tall, wide
+from optax_ext import sizes
+from optax_ext.curvature import tall
 from optax_ext.curvature.jacobian import Linearization
 from optax_ext.curvature.outer_products import Outer
 from optax_ext.flax import MLP
@@ -112,6 +113,21 @@ def test_kept_rows_give_the_products_of_plain_autodiff(name, dtype, monkeypatch)
     matrix, pulled = products(params)
     assert relative_error(matrix, np.triu(jacobian.T @ jacobian)) < TOLERANCE[dtype]
     assert relative_error(pulled, vector @ jacobian) < TOLERANCE[dtype]
+
+
+def test_an_accelerator_takes_a_million_examples_in_few_chunks(monkeypatch):
+    function, params, shapes = models.linen_mlp(np.float32)
+    loss, batch = ox.least_squares(function), examples(shapes, 10**6, np.float32)
+    (term,) = loss.squares_at(params, batch, None)
+
+    def chunks():
+        traced = jax.make_jaxpr(lambda p: tall.normal_matrix(term, "reverse", p))(params)
+        return max([eqn.params["length"] for eqn in traced.eqns if "length" in eqn.params] or [1])
+
+    assert chunks() > 50
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert chunks() <= 5
+    check_step(function, params, examples(shapes, 301, np.float32), np.float32)
 
 
 @pytest.mark.parametrize(("jacobian", "mode"), [("auto", "forward"), ("reverse", "reverse")])
@@ -242,6 +258,6 @@ def test_the_jacobian_is_never_whole(count, hidden, megabytes, clipped):
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ["linen, three outputs", "laplacian"])
 def test_a_gram_matrix_made_in_strips(name, x64, monkeypatch):
-    monkeypatch.setattr(wide, "_STRIP_ROWS", 2)
+    monkeypatch.setattr(sizes, "CPU", sizes.CPU._replace(strip_rows=2))
     function, params, shapes = MODELS[name](np.float64)
     check_step(function, params, examples(shapes, 7, np.float64), np.float64)
