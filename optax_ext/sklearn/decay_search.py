@@ -84,8 +84,8 @@ def _best_stage(task: Task, start: _Stage, splits: list[Split], steps: int) -> _
     if best.held_out_loss > _GOOD_PROGRESS * first.held_out_loss:
         return min(best, after(start, _LAST_DECAY, steps), key=_BY_LOSS)
     # Data with little noise want still less. That takes steps beyond the plan.
-    for decay in _WEAK_DECAYS if task.max_iter is None and best is stage else ():
-        stage = after(stage, decay, round(_WEAK_SHARE * steps))
+    for weak in _WEAK_DECAYS if task.max_iter is None and best is stage else ():
+        stage = after(stage, weak, round(_WEAK_SHARE * steps))
         if stage.held_out_loss > _WEAK_GAIN * best.held_out_loss:
             break
         best = stage

@@ -72,6 +72,7 @@ def _(state: OpenedState) -> Declaration:
 @dataclasses.dataclass(frozen=True)
 class _Opened(Link):
     needs_residuals = True  # Only an objective says that it is a mean over examples.
+    needs_gradient = False
     finisher: Any
     is_opening: bool | None = jax.tree.static(default=None)  # None holds both stages.
 
@@ -86,24 +87,25 @@ class _Opened(Link):
         value, _ = self.finisher.evaluation(finisher, params)
         return OpenedState(_fresh(params, value), zero, zero, value, jnp.bool(False), finisher)
 
-    def evaluation(self, state: OpenedState, params: PyTree) -> tuple[jax.Array, PyTree]:
-        # The gradient is stale while SOAP runs, and nothing reads it then.
-        value, grad = self.finisher.evaluation(state.finisher, params)
-        return jnp.where(state.is_finishing, value, state.value), grad
+    def evaluation(self, state: OpenedState, params: PyTree) -> tuple[jax.Array, None]:
+        return state.value, None
 
     def apply(self, inputs: Inputs, state: OpenedState) -> tuple[PyTree, OpenedState]:
         def opening() -> tuple[PyTree, OpenedState]:
             return optax.tree.cast_like(_opening(inputs, state), (inputs.params, state))
 
         def finishing() -> tuple[PyTree, OpenedState]:
+            value, stored = self.finisher.evaluation(state.finisher, inputs.params)
+            # A run that starts from an earlier state may have other weights or data.
             grad = jax.lax.cond(
-                state.is_finishing,
-                lambda: inputs.grad,
+                state.is_finishing & (value == inputs.value),
+                lambda: stored,
                 lambda: value_and_grad(inputs.loss, inputs.params)[1],
             )
             known = dataclasses.replace(inputs, shaped=None, grad=grad)
             updates, finisher = self.finisher.apply(known, state.finisher)
-            new = state._replace(is_finishing=jnp.bool(True), finisher=finisher)
+            value, _ = self.finisher.evaluation(finisher, inputs.params)
+            new = state._replace(value=value, is_finishing=jnp.bool(True), finisher=finisher)
             return optax.tree.cast_like((updates, new), (inputs.params, state))
 
         if self.is_opening is None:
@@ -137,7 +139,7 @@ def _opening(inputs: Inputs, state: OpenedState) -> tuple[PyTree, OpenedState]:
     has_ended = attempt.waited >= jnp.maximum(_LEAST_WAIT, _WAIT * attempt.steps)
     has_ended |= ~jnp.isfinite(value)
     return updates, state._replace(
-        attempt=optax.tree.where(has_ended, _fresh(params, value), attempt),
+        attempt=jax.lax.cond(has_ended, lambda: _fresh(params, attempt.mark), lambda: attempt),
         ended_attempts=state.ended_attempts + has_ended,
         draws=state.draws + 1,
         value=jnp.where(is_lower, value, inputs.value),
@@ -154,7 +156,8 @@ def _after_batches(
     counts = set(map(len, jax.tree.leaves(loss.batch)))  # Terms may have sets of different sizes.
     size = sizes().mini_batch
     batches = max(_LEAST_BATCHES, math.ceil(max(counts) / size))
-    rows = {n: jax.random.randint(key, (batches, size), 0, n) for n in counts if n > size}
+    bits = jax.random.bits(key, (batches, size), jnp.uint32)  # `randint` compiles far longer.
+    rows = {count: bits % count for count in counts if count > size}
 
     # Targets in large units need large weights, which steps of one size would take long to reach.
     scales = jax.tree.map(lambda w: jnp.fmax(1, jnp.sqrt(jnp.mean(w**2))), widened(params))
