@@ -29,6 +29,7 @@ CASES: dict[str, Callable[[int], Task]] = {
     "ripples": large_tasks.ripples,
     "convection": large_tasks.convection,
 }
+OURS = {"ox": None, "ox sketched LM": ox.levenberg_marquardt(sketch=1400, geodesic=False)}
 # At a rate of one. No package has SOAP for JAX, so ours stands in with the paper's defaults.
 PEERS = {"SOAP": ox.soap(1.0), "Muon": optax.contrib.muon(1.0), "Adam": optax.adam(1.0)}
 
@@ -81,11 +82,12 @@ def _best_run(name: str, task: Task, error: Any, seconds: float) -> tuple[Snapsh
     return peers[size].run(rate, seconds), f"{rate:g}, batches of {size}"
 
 
-def _default_run(task: Task, seconds: float) -> tuple[Snapshots, str | None]:
+def _our_run(optimizer: Any, task: Task, seconds: float) -> tuple[Snapshots, str | None]:
     (loss, batch), snapshots, started = objective(task), [], time.time()
     result = ox.minimize(
         loss,
         task.params,
+        optimizer,
         batch=batch,
         max_steps=10**9,
         max_seconds=seconds,
@@ -97,7 +99,7 @@ def _default_run(task: Task, seconds: float) -> tuple[Snapshots, str | None]:
 def measure(case: str, name: str, seed: int, limit: float) -> Figures:
     task = CASES[case](seed)
     error: Any = task.error
-    run = _default_run(task, limit) if name == "ox" else _best_run(name, task, error, limit)
+    run = _our_run(OURS[name], task, limit) if name in OURS else _best_run(name, task, error, limit)
     curve = [(at, float(error(layers))) for at, layers in run[0]]
     return {"curve": curve, "error": curve[-1][1], "time": curve[-1][0], "settings": run[1]}
 
@@ -113,7 +115,7 @@ def _against_best_peer(results: dict[str, Figures]) -> None:
 
 SUITE = Suite(
     cases=list(CASES),
-    solvers=lambda case: ["ox", *PEERS],
+    solvers=lambda case: [*(OURS if case == "1 output" else ["ox"]), *PEERS],
     measure=measure,
     columns={
         "error": ("Relative L2 error", "{:.1e}".format),

@@ -37,7 +37,8 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, Ensemble):
         n_estimators: The number of networks.
         validation_fraction: The share of the rows that each network holds out. They take turns.
         max_iter: The most steps for a network. SOAP spreads its schedule over them, and by default
-            takes 700, or more past 1,000 rows. Levenberg-Marquardt takes 300 and the rest 10,000.
+            takes 700, or more past 1,000 rows or with little noise. Levenberg-Marquardt takes 300
+            and the rest 10,000.
         n_iter_no_change: How many steps to wait for a new low of the held-out loss. By default SOAP
             tries every decay, Levenberg-Marquardt waits 10 and the rest 100.
         random_state: Decides the starting weights, the held-out rows and the batches.
