@@ -33,7 +33,7 @@ OURS = {"ox": None, "ox sketched LM": ox.levenberg_marquardt(sketch=1400, geodes
 # At a rate of one. No package has SOAP for JAX, so ours stands in with the paper's defaults.
 PEERS = {"SOAP": ox.soap(1.0), "Muon": optax.contrib.muon(1.0), "Adam": optax.adam(1.0)}
 
-_RATES, _BATCH_SIZES = (1e-3, 3e-3, 1e-2), (256, 1024)
+_RATES, _BATCH_SIZES = (3e-3, 1e-2, 3e-2), (256, 1024)
 _TRIAL, _WARM_UP = 0.15, 0.05  # Shares of a run's time.
 _STRETCH = 20  # Steps between two looks at the clock.
 
