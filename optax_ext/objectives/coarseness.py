@@ -4,13 +4,13 @@ That sees through matrix products and loops, which `phases.py` cannot follow. It
 it is kept to data such as time stamps.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from optax_ext.checks import PyTree
-from optax_ext.compiling import Traced, compiled
+from optax_ext.compiling import Traced, compiled, run_compiled
 from optax_ext.objectives.dataflow import Call
 
 _LARGE = 2.0**16  # From here on, float32 has steps of about 0.01 or more.
@@ -53,16 +53,12 @@ def _outputs_with(call: Call, stride: int, leaf: np.ndarray, rows: np.ndarray) -
     # A weight that starts at zero would hide the data that it multiplies.
     weights = jax.tree.map(lambda w: np.where(np.asarray(w) == 0, np.ones_like(w), w), weights)
     data = jax.tree.map(lambda x: rows if x is leaf else x[::stride] if stride > 1 else x, data)
+    run: Callable[..., PyTree] = run_compiled if call.count is None else _run_each
     with jax.ensure_compile_time_eval():  # The caller may be inside a trace.
-        results = (_run if call.count is None else _run_each)(call.function, weights, data, context)
+        results = run(call.function, weights, data, *context)
     return np.hstack([np.ravel(x) for x in jax.tree.leaves(results)]).astype(float)
 
 
 @compiled
-def _run(function: Traced, weights: PyTree, data: PyTree, context: Any) -> PyTree:
-    return function(weights, data, *context)
-
-
-@compiled
-def _run_each(function: Traced, weights: PyTree, data: PyTree, context: Any) -> PyTree:
+def _run_each(function: Traced, weights: PyTree, data: PyTree, *context: PyTree) -> PyTree:
     return jax.vmap(lambda row: function(weights, row, *context))(data)
